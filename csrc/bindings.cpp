@@ -1,0 +1,245 @@
+// The Python face of the kernels. Every shape and index is checked here, before a kernel sees it.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <cfloat>
+#include <stdexcept>
+
+#include "kernels.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace leyden {
+namespace {
+
+#define REQUIRE(condition) \
+  if (!(condition)) throw std::invalid_argument(std::string(__func__) + " needs " #condition)
+
+template <class T>
+using Array = nb::ndarray<T, nb::ndim<2>, nb::device::cpu>;
+template <class T>
+using Vector = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Bytes = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+template <class T>
+int64_t length(const Vector<T>& v) { return static_cast<int64_t>(v.size()); }
+
+template <class A, class B>
+bool same_shape(Rows<A> a, Rows<B> b) { return a.count == b.count && a.width == b.width; }
+
+// A matrix that keeps the memory of its weights alive.
+struct OwnedMatrix {
+  Matrix matrix;
+  Bytes data;
+  std::optional<Bytes> scales;
+
+  OwnedMatrix(Format format, Bytes data_, std::optional<Bytes> scales_, float scale) : data(data_), scales(scales_) {
+    const auto rows = static_cast<int64_t>(data.shape(0)), bytes = static_cast<int64_t>(data.shape(1));
+    const int64_t columns = format == Format::kF32 ? bytes / 4 : format == Format::kBF16 ? bytes / 2
+                          : format == Format::kFP8 ? bytes : bytes * 2;
+    matrix = {format, rows, columns, data.data(), scales ? scales->data() : nullptr, scale};
+    REQUIRE(rows > 0 && columns > 0 && matrix.row_bytes() == bytes);
+    REQUIRE(scales.has_value() == (format == Format::kNVFP4));
+    REQUIRE(!scales || (scales->shape(0) == data.shape(0) && scales->shape(1) * 8 == data.shape(1)));
+  }
+};
+
+struct Experts {
+  std::vector<OwnedMatrix> owners;
+  std::vector<Matrix> up, down;
+
+  Experts(const std::vector<OwnedMatrix>& ups, const std::vector<OwnedMatrix>& downs) {
+    REQUIRE(!ups.empty() && ups.size() == downs.size());
+    for (size_t e = 0; e < ups.size(); ++e) {
+      up.push_back(ups[e].matrix);
+      down.push_back(downs[e].matrix);
+      owners.insert(owners.end(), {ups[e], downs[e]});
+      REQUIRE(up[e].rows == up[0].rows && up[e].columns == up[0].columns);
+      REQUIRE(down[e].rows == down[0].rows && down[e].columns == up[0].rows);
+    }
+  }
+};
+
+// A step's segments, and the extents that they reach.
+struct Layout {
+  std::vector<Segment> segments;
+  int64_t rows = 0, slots = 0, pages = 0;
+
+  explicit Layout(const std::vector<std::tuple<int32_t, int32_t, int32_t, std::vector<int32_t>>>& list) {
+    for (const auto& [count, position, slot, table] : list) {
+      REQUIRE(count > 0 && position >= 0 && slot >= 0);
+      REQUIRE(std::ssize(table) * kPageTokens >= int64_t{position} + count);
+      for (const int32_t page : table) {
+        REQUIRE(page >= 0);
+        pages = std::max(pages, int64_t{page} + 1);
+      }
+      segments.push_back({rows, count, position, slot, table});
+      rows += count;
+      slots = std::max(slots, int64_t{slot} + 1);
+    }
+  }
+};
+
+class Cpu {
+ public:
+  Cpu(const std::string& tier, int threads) : kernels_(find(tier)), pool_(checked(threads)) {}
+
+  void linear(In x, const OwnedMatrix& w, Out y) {
+    REQUIRE(x.width == w.matrix.columns && y.count == x.count && y.width == w.matrix.rows);
+    run(kernels_.linear, x, w.matrix, y);
+  }
+
+  void route(In logits, Vector<float> bias, bool normalise, float scale, Rows<int32_t> chosen, Out weights) {
+    REQUIRE(length(bias) == logits.width && chosen.width <= logits.width);
+    REQUIRE(chosen.count == logits.count && same_shape(chosen, weights));
+    run(kernels_.route, logits, bias.data(), normalise, scale, chosen, weights);
+  }
+
+  void moe(In x, const Experts& experts, Rows<const int32_t> chosen, In weights, Out y) {
+    REQUIRE(x.width == experts.up[0].columns && y.count == x.count && y.width == experts.down[0].rows);
+    REQUIRE(chosen.count == x.count && same_shape(chosen, weights));
+    for (int64_t row = 0; row < chosen.count; ++row)
+      for (const int32_t expert : std::span(chosen[row], chosen.width))
+        REQUIRE(expert >= 0 && expert < std::ssize(experts.up));
+    run(kernels_.moe, Moe{x, experts.up, experts.down, chosen, weights}, y);
+  }
+
+  void conv(In x, In taps, Vector<float> bias, Out states, const Layout& layout, Out y) {
+    REQUIRE(same_shape(x, y) && x.count == layout.rows);
+    REQUIRE(taps.count > 0 && taps.width == x.width && length(bias) == x.width);
+    REQUIRE(states.count >= layout.slots && states.width == (taps.count - 1) * x.width);
+    run(kernels_.conv, x, taps, bias.data(), states, layout.segments, y);
+  }
+
+  void scan(In x, In b, In c, In dt, Vector<float> a, Vector<float> d, Vector<float> dt_bias, int64_t groups,
+            Out states, const Layout& layout, Out y) {
+    const int64_t heads = dt.width;
+    REQUIRE(same_shape(x, y) && same_shape(b, c) && x.count == layout.rows && b.count == x.count && dt.count == x.count);
+    REQUIRE(heads > 0 && length(a) == heads && length(d) == heads && length(dt_bias) == heads);
+    REQUIRE(groups > 0 && heads % groups == 0 && b.width % groups == 0 && x.width % heads == 0);
+    REQUIRE(states.count >= layout.slots && states.width == x.width * (b.width / groups));
+    run(kernels_.scan, Scan{x, b, c, dt, a.data(), d.data(), dt_bias.data(), groups, states, layout.segments}, y);
+  }
+
+  void attention(In q, In k, In v, int64_t head_dim, Rows<uint16_t> pages, const Layout& layout, Out y) {
+    REQUIRE(same_shape(q, y) && same_shape(k, v) && q.count == layout.rows && k.count == q.count);
+    REQUIRE(head_dim > 0 && k.width > 0 && k.width % head_dim == 0 && q.width > 0 && q.width % k.width == 0);
+    REQUIRE(pages.count >= layout.pages && pages.width == k.width / head_dim * page_halves(head_dim));
+    run(kernels_.attention, Attention{q, k, v, head_dim, pages, layout.segments}, y);
+  }
+
+  void rope(In x, In cos, In sin, Out y) {
+    REQUIRE(same_shape(x, y) && same_shape(cos, sin) && cos.count == x.count);
+    REQUIRE(cos.width > 0 && x.width % (2 * cos.width) == 0);
+    run(kernels_.rope, x, cos, sin, y);
+  }
+
+  void rms_norm(In x, Vector<float> weight, int64_t groups, float eps, Out y) {
+    REQUIRE(same_shape(x, y) && length(weight) == x.width && groups > 0 && x.width % groups == 0);
+    run(kernels_.rms_norm, x, weight.data(), groups, eps, y);
+  }
+
+  void relu2(In x, Out y) {
+    REQUIRE(same_shape(x, y));
+    run(kernels_.relu2, x, y);
+  }
+
+  void silu_gate(In x, In gate, Out y) {
+    REQUIRE(same_shape(x, y) && same_shape(x, gate));
+    run(kernels_.silu_gate, x, gate, y);
+  }
+
+  void log_softmax(In logits, Out y) {
+    REQUIRE(same_shape(logits, y));
+    run(kernels_.log_softmax, logits, y);
+  }
+
+  int64_t sample(Vector<float> logits, float temperature, int64_t top_k, float top_p, uint64_t key) {
+    REQUIRE((temperature == 0 || (temperature >= FLT_MIN && temperature <= FLT_MAX)) && top_p >= 0);
+    return run(kernels_.sample, logits.data(), length(logits), Sampling{temperature, top_p, top_k, key});
+  }
+
+ private:
+  static const Kernels& find(const std::string& tier) {
+    for (const Kernels* kernels : supported_tiers())
+      if (tier == kernels->name) return *kernels;
+    throw std::invalid_argument("this CPU cannot run the kernel tier " + tier);
+  }
+
+  static int checked(int threads) {
+    REQUIRE(threads > 0);
+    return threads;
+  }
+
+  template <class Result, class... Parameters, class... Arguments>
+  Result run(Result (*kernel)(Pool&, Parameters...), const Arguments&... arguments) {
+    const nb::gil_scoped_release unlocked;
+    const std::lock_guard lock(mutex_);
+    return kernel(pool_, arguments...);
+  }
+
+  const Kernels& kernels_;
+  Pool pool_;
+  std::mutex mutex_;
+};
+
+}  // namespace
+}  // namespace leyden
+
+// Rows from a 2-D array whose columns are adjacent. It never converts: output would go to a copy.
+template <class T>
+struct nb::detail::type_caster<leyden::Rows<T>> {
+  using Inner = make_caster<leyden::Array<T>>;
+  NB_TYPE_CASTER(leyden::Rows<T>, Inner::Name)
+  Inner inner;
+
+  bool from_python(handle source, uint8_t, cleanup_list* cleanup) noexcept {
+    if (!inner.from_python(source, 0, cleanup)) return false;
+    const auto& array = inner.value;
+    value = {array.data(), static_cast<int64_t>(array.shape(0)), static_cast<int64_t>(array.shape(1)), array.stride(0)};
+    return value.count == 0 || value.width <= 1 || array.stride(1) == 1;
+  }
+};
+
+NB_MODULE(_kernels, m) {
+  using namespace leyden;
+  m.def("page_halves", &page_halves);
+  m.def("tiers", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : supported_tiers()) names.push_back(kernels->name);
+    return names;
+  });
+  nb::enum_<Format>(m, "Format")
+      .value("F32", Format::kF32)
+      .value("BF16", Format::kBF16)
+      .value("FP8", Format::kFP8)
+      .value("NVFP4", Format::kNVFP4);
+  nb::class_<OwnedMatrix>(m, "Matrix")
+      .def(nb::init<Format, Bytes, std::optional<Bytes>, float>(), "format"_a, "data"_a, "scales"_a.none(), "scale"_a)
+      .def_prop_ro("rows", [](const OwnedMatrix& w) { return w.matrix.rows; });
+  nb::class_<Experts>(m, "Experts")
+      .def(nb::init<const std::vector<OwnedMatrix>&, const std::vector<OwnedMatrix>&>())
+      .def_prop_ro("rows", [](const Experts& experts) { return experts.down[0].rows; });
+  nb::class_<Layout>(m, "Layout")
+      .def(nb::init<const std::vector<std::tuple<int32_t, int32_t, int32_t, std::vector<int32_t>>>&>());
+  nb::class_<Cpu>(m, "Cpu")
+      .def(nb::init<const std::string&, int>())
+      .def("linear", &Cpu::linear)
+      .def("route", &Cpu::route)
+      .def("moe", &Cpu::moe)
+      .def("conv", &Cpu::conv)
+      .def("scan", &Cpu::scan)
+      .def("attention", &Cpu::attention)
+      .def("rope", &Cpu::rope)
+      .def("rms_norm", &Cpu::rms_norm)
+      .def("relu2", &Cpu::relu2)
+      .def("silu_gate", &Cpu::silu_gate)
+      .def("log_softmax", &Cpu::log_softmax)
+      .def("sample", &Cpu::sample);
+}

@@ -1,0 +1,101 @@
+// What a kernel tier offers. The contracts are those of src/leyden/ops/backend.py.
+// Kernels trust their arguments: bindings.cpp has checked every shape and index.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "pool.h"
+
+namespace leyden {
+
+template <class T>
+struct Rows {
+  T* data;
+  int64_t count, width, stride;
+  T* operator[](int64_t row) const { return data + row * stride; }
+};
+using In = Rows<const float>;
+using Out = Rows<float>;
+
+enum class Format { kF32, kBF16, kFP8, kNVFP4 };
+
+// Weights in the publisher's layout: row-major [rows, columns], at any alignment.
+struct Matrix {
+  Format format;
+  int64_t rows, columns;
+  const uint8_t* data;
+  const uint8_t* block_scales;  // NVFP4 only: one E4M3 for 16 columns
+  float scale;
+
+  int64_t row_bytes() const {
+    return format == Format::kF32 ? columns * 4 : format == Format::kBF16 ? columns * 2
+         : format == Format::kFP8 ? columns : columns / 2;
+  }
+  int64_t row_scales() const { return format == Format::kNVFP4 ? columns / 16 : 0; }
+};
+
+// Consecutive rows of a step that continue one sequence.
+struct Segment {
+  int64_t row, count;
+  int64_t position;  // of its first row; at 0 the sequence's recurrent state is taken as zero
+  int64_t slot;
+  std::vector<int32_t> pages;
+};
+using Segments = std::span<const Segment>;
+
+// A KV page holds, for each head, keys as [head_dim][kPageTokens] and then values as
+// [kPageTokens][value_width], all in IEEE half precision.
+constexpr int64_t kPageTokens = 64;
+constexpr int64_t value_width(int64_t head_dim) { return (head_dim + 31) / 32 * 32; }
+constexpr int64_t page_halves(int64_t head_dim) { return kPageTokens * (head_dim + value_width(head_dim)); }
+
+struct Attention {
+  In q, k, v;
+  int64_t head_dim;
+  Rows<uint16_t> pages;
+  Segments segments;
+};
+
+struct Scan {
+  In x, b, c, dt;
+  const float *a, *d, *dt_bias;  // one of each for a head
+  int64_t groups;
+  Out states;
+  Segments segments;
+};
+
+struct Moe {
+  In x;
+  std::span<const Matrix> up, down;
+  Rows<const int32_t> chosen;
+  In weights;
+};
+
+struct Sampling {
+  float temperature, top_p;
+  int64_t top_k;
+  uint64_t key;
+};
+
+struct Kernels {
+  const char* name;
+  void (*linear)(Pool&, In x, const Matrix&, Out);
+  void (*route)(Pool&, In logits, const float* bias, bool normalise, float scale, Rows<int32_t> chosen, Out weights);
+  void (*moe)(Pool&, const Moe&, Out);
+  void (*conv)(Pool&, In x, In taps, const float* bias, Out states, Segments, Out);
+  void (*scan)(Pool&, const Scan&, Out);
+  void (*attention)(Pool&, const Attention&, Out);
+  void (*rope)(Pool&, In x, In cos, In sin, Out);
+  void (*rms_norm)(Pool&, In x, const float* weight, int64_t groups, float eps, Out);
+  void (*relu2)(Pool&, In x, Out);
+  void (*silu_gate)(Pool&, In x, In gate, Out);
+  void (*log_softmax)(Pool&, In logits, Out);
+  int64_t (*sample)(Pool&, const float* logits, int64_t count, const Sampling&);
+};
+
+// The tiers that this CPU can run, fastest first.
+std::vector<const Kernels*> supported_tiers();
+
+}  // namespace leyden

@@ -1,0 +1,20 @@
+// Every op, compiled inside the namespace of the tier that includes this file.
+
+namespace {
+#include "ops/vector.h"
+#include "ops/formats.h"
+#include "ops/tiles.h"
+#include "ops/linear.h"
+#include "ops/activation.h"
+#include "ops/norm.h"
+#include "ops/rope.h"
+#include "ops/moe.h"
+#include "ops/conv.h"
+#include "ops/scan.h"
+#include "ops/attention.h"
+#include "ops/sample.h"
+}  // namespace
+
+extern const Kernels kKernels = {
+    kName, linear, route, moe, conv, scan, attention, rope, rms_norm, relu2, silu_gate, log_softmax, sample,
+};

@@ -1,0 +1,196 @@
+// Causal attention over paged half-precision KV. Positions are cut into spans at fixed absolute
+// places. Each span is attended to afresh, and the spans' results are merged in order, so it makes
+// no difference which thread took a span or which other queries went with it.
+
+constexpr int64_t kSpan = 4 * kPageTokens;
+constexpr int kQueryTile = kRegisters == 32 ? 12 : 6;
+constexpr int64_t kQueriesPerTask = 48;
+constexpr int64_t kMostSplitBytes = 128 << 20;
+
+// Rounds to nearest, and saturates: a cached value is always finite.
+inline uint16_t to_f16(float x) {
+  const auto sign = static_cast<uint16_t>(std::bit_cast<uint32_t>(x) >> 16 & 0x8000);
+  const float size = std::fabs(x) < 65504.f ? std::fabs(x) : 65504.f;
+  if (size < 0x1p-14f) return sign | (std::bit_cast<uint32_t>(size + 0.5f) & 0x7FF);
+  const uint32_t bits = std::bit_cast<uint32_t>(size) - (112 << 23);
+  return sign | (bits + 0xFFF + (bits >> 13 & 1)) >> 13;
+}
+
+// One KV head of one sequence.
+struct KvHead {
+  const Attention& in;
+  const Segment& segment;
+  int64_t head;
+
+  uint16_t* keys(int64_t position) const {
+    return in.pages[segment.pages[position / kPageTokens]] + head * page_halves(in.head_dim) + position % kPageTokens;
+  }
+  uint16_t* values(int64_t position) const {
+    const int64_t within = position % kPageTokens;
+    return keys(position - within) + in.head_dim * kPageTokens + within * value_width(in.head_dim);
+  }
+  void append() const {
+    for (int64_t t = 0; t < segment.count; ++t) {
+      uint16_t *k = keys(segment.position + t), *v = values(segment.position + t);
+      for (int64_t d = 0; d < in.head_dim; ++d) {
+        k[d * kPageTokens] = to_f16(in.k[segment.row + t][head * in.head_dim + d]);
+        v[d] = to_f16(in.v[segment.row + t][head * in.head_dim + d]);
+      }
+    }
+  }
+};
+
+// c[m][0 .. 2 * kLanes) (+)= the sum, in order of i, of a[m][i] * b[i][0 .. 2 * kLanes).
+template <int M>
+void outer_tile(In a, Rows<const uint16_t> b, bool accumulate, Out c) {
+  F sums[M][2];
+  LEYDEN_UNROLL for (int m = 0; m < M; ++m)
+    LEYDEN_UNROLL for (int v = 0; v < 2; ++v) sums[m][v] = accumulate ? load(c[m] + v * kLanes) : F{};
+  for (int64_t i = 0; i < b.count; ++i) {
+    const F left = load_f16(b[i]), right = load_f16(b[i] + kLanes);
+    LEYDEN_UNROLL for (int m = 0; m < M; ++m) {
+      const F factor = splat(a[m][i]);
+      sums[m][0] = mul_add(factor, left, sums[m][0]);
+      sums[m][1] = mul_add(factor, right, sums[m][1]);
+    }
+  }
+  LEYDEN_UNROLL for (int m = 0; m < M; ++m)
+    LEYDEN_UNROLL for (int v = 0; v < 2; ++v) store(c[m] + v * kLanes, sums[m][v]);
+}
+
+// c (+)= a * b, with b's columns taken up to a multiple of 2 * kLanes.
+inline void outer_product(In a, Rows<const uint16_t> b, bool accumulate, Out c) {
+  const int64_t groups = ceil_div(a.count, kQueryTile);
+  for (int64_t group = 0; group < groups; ++group) {
+    const int64_t first = a.count * group / groups;
+    with_constant<kQueryTile>(a.count * (group + 1) / groups - first, [&]<int M>() {
+      for (int64_t column = 0; column < b.width; column += 2 * kLanes)
+        outer_tile<M>({a[first], M, a.width, a.stride}, {b.data + column, b.count, 2 * kLanes, b.stride}, accumulate,
+                      {c[first] + column, M, 2 * kLanes, c.stride});
+    });
+  }
+}
+
+// The queries of neighbouring tokens that share a KV head, which is read once for all of them.
+// A query's result over some spans is a row of `stride()` floats: its weighted values, then its top
+// score and the sum of its weights. A sum of 0 means that it saw no position.
+struct QueryBlock {
+  KvHead kv;
+  int64_t first, tokens;  // within the segment
+
+  int64_t group() const { return kv.in.q.width / kv.in.k.width; }
+  int64_t queries() const { return tokens * group(); }
+  int64_t width() const { return value_width(kv.in.head_dim); }
+  int64_t stride() const { return width() + 16; }
+  int64_t end() const { return kv.segment.position + first + tokens; }
+  int64_t spans() const { return ceil_div(end(), kSpan); }
+  int64_t row_of(int64_t query) const { return kv.segment.row + first + query / group(); }
+  int64_t column_of(int64_t query) const { return (kv.head * group() + query % group()) * kv.in.head_dim; }
+
+  In gather() const {
+    static thread_local Scratch memory;
+    const int64_t dim = kv.in.head_dim;
+    float* q = memory.get<float>(queries() * dim);
+    for (int64_t i = 0; i < queries(); ++i) std::copy_n(kv.in.q[row_of(i)] + column_of(i), dim, q + i * dim);
+    return {q, queries(), dim, dim};
+  }
+
+  void attend(In q, int64_t span, float* result) const {
+    static thread_local Scratch memory;
+    constexpr int64_t kStride = kSpan + 16;
+    float* scores = memory.get<float>(q.count * kStride);
+    const int64_t start = span * kSpan, length = std::min(kSpan, end() - start);
+    const float factor = 1 / std::sqrt(static_cast<float>(q.width));
+
+    for (int64_t at = 0; at < length; at += kPageTokens)
+      outer_product(q, {kv.keys(start + at), q.width, std::min(kPageTokens, length - at), kPageTokens}, false,
+                    {scores + at, q.count, kPageTokens, kStride});
+    for (int64_t i = 0; i < q.count; ++i) {
+      float *row = scores + i * kStride, *stats = result + i * stride() + width();
+      const int64_t seen = std::clamp<int64_t>(kv.segment.position + first + i / group() + 1 - start, 0, length);
+      stats[0] = row_max(row, seen);
+      stats[1] = exponentiate(row, seen, stats[0], factor, row);
+      std::fill(row + seen, row + length, 0.f);
+    }
+    for (int64_t at = 0; at < length; at += kPageTokens)
+      outer_product({scores + at, q.count, kPageTokens, kStride},
+                    {kv.values(start + at), std::min(kPageTokens, length - at), width(), width()}, at > 0,
+                    {result, q.count, width(), stride()});
+  }
+
+  void merge(float* total, const float* next) const {
+    const float factor = 1 / std::sqrt(static_cast<float>(kv.in.head_dim));
+    for (int64_t i = 0; i < queries(); ++i, total += stride(), next += stride()) {
+      float* stats = total + width();
+      const float next_top = next[width()], next_sum = next[width() + 1];
+      if (next_sum == 0) continue;
+      const float top = std::max(stats[0], next_top);
+      const F keep = exponential(splat((stats[0] - top) * factor)), add = exponential(splat((next_top - top) * factor));
+      for (int64_t d = 0; d < width(); d += kLanes) store(total + d, mul_add(load(next + d), add, load(total + d) * keep));
+      stats[0] = top;
+      stats[1] = stats[1] * keep[0] + next_sum * add[0];
+    }
+  }
+
+  void finish(const float* total, Out y) const {
+    const int64_t dim = kv.in.head_dim;
+    for (int64_t i = 0; i < queries(); ++i, total += stride())
+      for (int64_t d = 0; d < dim; d += kLanes)
+        store(y[row_of(i)] + column_of(i) + d, dim - d, load(total + d) / total[width() + 1]);
+  }
+};
+
+// A task takes a block through all of its spans.
+inline void attend_by_block(Pool& pool, std::span<const QueryBlock> blocks, Out y) {
+  pool.run(std::ssize(blocks), [&](int64_t task) {
+    static thread_local Scratch memory;
+    const QueryBlock& block = blocks[task];
+    const int64_t size = block.queries() * block.stride();
+    float* total = memory.get<float>(2 * size);
+    const In q = block.gather();
+    block.attend(q, 0, total);
+    for (int64_t span = 1; span < block.spans(); ++span) {
+      block.attend(q, span, total + size);
+      block.merge(total, total + size);
+    }
+    block.finish(total, y);
+  });
+}
+
+// A task takes one span of a block: for steps with too few blocks to keep every thread busy.
+inline void attend_by_span(Pool& pool, std::span<const QueryBlock> blocks, int64_t most_spans, int64_t size, Out y) {
+  static thread_local Scratch memory;
+  float* results = memory.get<float>(std::ssize(blocks) * most_spans * size);
+  pool.run(std::ssize(blocks) * most_spans, [&](int64_t task) {
+    const QueryBlock& block = blocks[task / most_spans];
+    if (task % most_spans < block.spans()) block.attend(block.gather(), task % most_spans, results + task * size);
+  });
+  pool.run(std::ssize(blocks), [&](int64_t task) {
+    float* total = results + task * most_spans * size;
+    for (int64_t span = 1; span < blocks[task].spans(); ++span) blocks[task].merge(total, total + span * size);
+    blocks[task].finish(total, y);
+  });
+}
+
+inline void attention(Pool& pool, const Attention& in, Out y) {
+  const int64_t heads = in.k.width / in.head_dim;
+  pool.run(std::ssize(in.segments) * heads,
+           [&](int64_t task) { KvHead{in, in.segments[task / heads], task % heads}.append(); });
+
+  const int64_t tokens = ceil_div(kQueriesPerTask, in.q.width / in.k.width);
+  std::vector<QueryBlock> blocks;
+  int64_t most_spans = 0, size = 0;
+  for (const Segment& segment : in.segments)
+    for (int64_t head = 0; head < heads; ++head)
+      for (int64_t first = 0; first < segment.count; first += tokens) {
+        blocks.push_back({{in, segment, head}, first, std::min(tokens, segment.count - first)});
+        most_spans = std::max(most_spans, blocks.back().spans());
+        size = std::max(size, blocks.back().queries() * blocks.back().stride());
+      }
+  const int64_t count = std::ssize(blocks);
+  if (pool.threads() > 1 && count < 4 * pool.threads() && most_spans > 1 &&
+      count * most_spans * size * 4 <= kMostSplitBytes)
+    attend_by_span(pool, blocks, most_spans, size, y);
+  else
+    attend_by_block(pool, blocks, y);
+}

@@ -1,0 +1,93 @@
+// Vector helpers, written once over a tier's primitives. A short vector goes through the same
+// arithmetic as a whole one, so that a value never depends on where in a row it stands.
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+LEYDEN_INLINE F splat(float x) { return x - F{}; }
+LEYDEN_INLINE F max_of(F a, F b) { return a > b ? a : b; }
+LEYDEN_INLINE F to_float(I v) { return __builtin_convertvector(v, F); }
+
+LEYDEN_INLINE F load(const void* p) {
+  F v;
+  std::memcpy(&v, p, sizeof v);
+  return v;
+}
+
+LEYDEN_INLINE void store(float* p, F v) { std::memcpy(p, &v, sizeof v); }
+
+// With `left` values to go in the row: missing lanes read as `fill`, and are not written.
+LEYDEN_INLINE F load(const float* p, int64_t left, float fill = 0) {
+  if (left >= kLanes) [[likely]] return load(p);
+  F v = splat(fill);
+  std::memcpy(&v, p, left * sizeof(float));
+  return v;
+}
+
+LEYDEN_INLINE void store(float* p, int64_t left, F v) {
+  if (left >= kLanes) [[likely]] return store(p, v);
+  const F copy = v;
+  std::memcpy(p, &copy, left * sizeof(float));
+}
+
+// The largest value of a row, passing over NaN.
+inline float row_max(const float* x, int64_t count) {
+  F best = splat(-kInfinity);
+  for (int64_t i = 0; i < count; i += kLanes) best = max_of(load(x + i, count - i, -kInfinity), best);
+  float top = best[0];
+  for (int lane = 1; lane < kLanes; ++lane) top = std::max(top, best[lane]);
+  return top;
+}
+
+// Adding this leaves a float's nearest integer, in two's complement, in its low bits.
+constexpr float kRounder = 0x1.8p23f;
+
+// e^x to about one unit in the last place: 2^n * e^r with |r| <= ln(2) / 2, and e^r by its series.
+// It is 0 below -87, and stays at e^88 above 88.
+LEYDEN_INLINE F exponential(F x) {
+  const F bounded = x > 88.f ? splat(88.f) : x;
+  const F shifted = mul_add(bounded, splat(1.44269504f), splat(kRounder));
+  const F n = shifted - kRounder;
+  const F r = mul_add(n, splat(2.12194440e-4f), mul_add(n, splat(-0.693359375f), bounded));
+  F series = splat(1.f / 5040);
+  series = mul_add(series, r, splat(1.f / 720));
+  series = mul_add(series, r, splat(1.f / 120));
+  series = mul_add(series, r, splat(1.f / 24));
+  series = mul_add(series, r, splat(1.f / 6));
+  series = mul_add(series, r, splat(0.5f));
+  series = mul_add(series, r, splat(1.f));
+  series = mul_add(series, r, splat(1.f));
+  return x < -87.f ? F{} : series * (F)(((U)shifted + 127) << 23);
+}
+
+LEYDEN_INLINE F silu(F x) { return x / (1.f + exponential(-x)); }
+
+// Writes e^((x - top) * factor) for a row, and returns the sum. `out` may be `x`.
+inline float exponentiate(const float* x, int64_t count, float top, float factor, float* out) {
+  F sum = {};
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const F e = exponential((load(x + i, count - i, -kInfinity) - top) * factor);
+    store(out + i, count - i, e);
+    sum += e;
+  }
+  return sum_lanes(sum);
+}
+
+// Calls body(row) for every row, in tasks large enough to be worth handing to a thread.
+template <class Body>
+void for_rows(Pool& pool, int64_t rows, int64_t width, const Body& body) {
+  const int64_t each = ceil_div(8192, std::max<int64_t>(width, 1));
+  pool.run(ceil_div(rows, each), [&](int64_t task) {
+    for (int64_t row = task * each; row < std::min(rows, (task + 1) * each); ++row) body(row);
+  });
+}
+
+// Calls body.operator()<count>() for a count from 1 to Most that is known only at run time.
+template <int Most, class Body>
+LEYDEN_INLINE void with_constant(int64_t count, const Body& body) {
+  if constexpr (Most > 1)
+    if (count < Most) return with_constant<Most - 1>(count, body);
+  body.template operator()<Most>();
+}

@@ -1,0 +1,63 @@
+// The AVX-512 VNNI tier. portable.cpp says what each primitive means.
+#include "tiers/tier.h"
+#include "tiers/x86.h"
+
+LEYDEN_TARGET_BEGIN("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+namespace leyden::avx512 {
+namespace {
+
+constexpr const char* kName = "avx512";
+constexpr int kLanes = 16;
+constexpr int kRegisters = 32;
+using F = float __attribute__((vector_size(64)));
+using I = int32_t __attribute__((vector_size(64)));
+using U = uint32_t __attribute__((vector_size(64)));
+
+LEYDEN_INLINE __m256i load_256(const void* p) { return _mm256_loadu_si256(static_cast<const __m256i*>(p)); }
+
+LEYDEN_INLINE F mul_add(F a, F b, F c) { return (F)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c); }
+
+LEYDEN_INLINE float sum_lanes(F v) {
+  const __m256 half = _mm256_add_ps(_mm512_castps512_ps256((__m512)v), (__m256)_mm512_extracti64x4_epi64((__m512i)v, 1));
+  __m128 s = _mm_add_ps(_mm256_castps256_ps128(half), _mm256_extractf128_ps(half, 1));
+  s = _mm_add_ps(s, _mm_movehl_ps(s, s));
+  return _mm_cvtss_f32(_mm_add_ss(s, _mm_movehdup_ps(s)));
+}
+
+LEYDEN_INLINE F load_f16(const uint16_t* p) { return (F)_mm512_cvtph_ps(load_256(p)); }
+
+LEYDEN_INLINE F load_e4m3(const uint8_t* p) {
+  const __m256i wide = _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p)));
+  return (F)_mm512_cvtph_ps(_mm256_and_si256(_mm256_slli_epi16(wide, 7), _mm256_set1_epi16(~0x4000)));
+}
+
+// The multiplication picks one byte of each pair, extends its sign and shifts it, all at once.
+LEYDEN_INLINE void load_e4m3_dealt(const uint8_t* p, F& even, F& odd) {
+  const __m256i bytes = load_256(p), mask = _mm256_set1_epi16(~0x4000);
+  even = (F)_mm512_cvtph_ps(_mm256_and_si256(_mm256_maddubs_epi16(_mm256_set1_epi16(0x80), bytes), mask));
+  odd = (F)_mm512_cvtph_ps(_mm256_and_si256(_mm256_maddubs_epi16(_mm256_set1_epi16(INT16_MIN), bytes), mask));
+}
+
+LEYDEN_INLINE void load_dealt(const uint8_t* p, U& even, U& odd) {
+  const __m512i a = _mm512_loadu_si512(p), b = _mm512_loadu_si512(p + 64);
+  const I index = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+  even = (U)_mm512_permutex2var_epi32(a, (__m512i)index, b);
+  odd = (U)_mm512_permutex2var_epi32(a, (__m512i)(index + 1), b);
+}
+
+LEYDEN_INLINE U look_up_e2m1(U codes) {
+  return (U)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(LEYDEN_E2M1_TABLE), (__m512i)codes);
+}
+
+LEYDEN_INLINE I dot_bytes(const U* w, const U* x) {
+  __m512i sum = _mm512_setzero_si512();
+  LEYDEN_UNROLL for (int i = 0; i < 4; ++i) sum = _mm512_dpbusd_epi32(sum, (__m512i)w[i], (__m512i)x[i]);
+  return (I)sum;
+}
+
+}  // namespace
+
+#include "ops/all.h"
+
+}  // namespace leyden::avx512
+LEYDEN_TARGET_END

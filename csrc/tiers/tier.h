@@ -1,0 +1,35 @@
+// The start of every tier's file. A tier defines its vector types and a few primitives, then includes
+// ops/all.h, so that the ops are compiled once for each instruction set.
+//
+// The instruction set is switched on by pragma, after all library headers, and not by compiler flags:
+// with flags, the linker could keep an AVX-512 copy of an inline library function for every caller.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <numeric>
+#include <tuple>
+#include <vector>
+
+#include "kernels.h"
+#include "scratch.h"
+
+#define LEYDEN_INLINE inline __attribute__((always_inline))
+#define LEYDEN_PRAGMA(text) _Pragma(#text)
+#define LEYDEN_UNROLL LEYDEN_PRAGMA(GCC unroll 16)
+
+#if defined(LEYDEN_SIMDE)
+#define LEYDEN_TARGET_BEGIN(features)
+#define LEYDEN_TARGET_END
+#elif defined(__clang__)
+#define LEYDEN_TARGET_BEGIN(features) \
+  LEYDEN_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define LEYDEN_TARGET_END LEYDEN_PRAGMA(clang attribute pop)
+#else
+#define LEYDEN_TARGET_BEGIN(features) LEYDEN_PRAGMA(GCC push_options) LEYDEN_PRAGMA(GCC target(features))
+#define LEYDEN_TARGET_END LEYDEN_PRAGMA(GCC pop_options)
+#endif

@@ -1,0 +1,1 @@
+"""Who holds which state. This package sees token ids and block numbers, never a tensor."""

@@ -1,0 +1,29 @@
+"""Stop strings, found in text that arrives in pieces."""
+
+from collections.abc import Sequence
+
+
+def unfinished(text: str, marker: str) -> int:
+    """The length of the longest end of `text` that `marker` starts with, short of the whole marker."""
+    at = text.find(marker[0], max(0, len(text) - len(marker) + 1))
+    while at >= 0 and not marker.startswith(text[at:]):
+        at = text.find(marker[0], at + 1)
+    return 0 if at < 0 else len(text) - at
+
+
+class StopStrings:
+    """Passes text on, less whatever may yet turn out to be a stop string. The one that ends first wins."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = [stop for stop in stops if stop]
+        self._held = ""
+        self.stopped = False
+
+    def feed(self, text: str, final: bool) -> str:
+        text = self._held + text
+        if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped, self._held = True, ""
+            return text[: min(found)[1]]
+        cut = len(text) - (0 if final else max((unfinished(text, stop) for stop in self._stops), default=0))
+        self._held = text[cut:]
+        return text[:cut]

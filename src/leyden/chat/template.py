@@ -1,0 +1,64 @@
+"""A checkpoint's chat template, run in Jinja's sandbox with the settings that transformers uses."""
+
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from leyden.checkpoint.tokenizer import read_chat_template, read_named_tokens
+from leyden.errors import CheckpointError, RequestError
+
+
+class _Generation(Extension):
+    """{% generation %} marks the assistant's text for training, and changes nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Unlike Jinja's own filter, it neither escapes HTML nor sorts keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class ChatTemplate:
+    def __init__(self, folder: Path) -> None:
+        self.named_tokens = read_named_tokens(folder)
+        self._template: jinja2.Template | None = None
+        if (found := read_chat_template(folder)) is None:
+            return
+        source, path = found
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _raise_exception
+        environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            reason = str(error.message).rstrip(".")
+            raise CheckpointError(f"The chat template in {path} is broken at line {error.lineno}: {reason}.") from None
+        except (RecursionError, SyntaxError):
+            raise CheckpointError(f"The chat template in {path} is nested too deeply.") from None
+
+    def render(self, variables: dict[str, Any]) -> str:
+        if self._template is None:
+            raise RequestError("This model has no chat template; it can only complete text.", "messages")
+        try:
+            return self._template.render(self.named_tokens | variables)
+        except Exception as error:  # a template is a stranger's program, and can raise anything
+            reason = str(error).rstrip(".") or type(error).__name__
+            raise RequestError(f"The model's chat template refused this conversation: {reason}.", "messages") from None

@@ -1,0 +1,1 @@
+"""The step loop. It sees token ids, never text."""

@@ -1,0 +1,64 @@
+"""A loaded model with its back end and the memory for its state."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from leyden.checkpoint.config import Config
+from leyden.checkpoint.locate import locate
+from leyden.checkpoint.weights import Weights
+from leyden.engine.types import EngineInfo, EngineOptions
+from leyden.errors import LeydenError
+from leyden.models import architecture, memory
+from leyden.models.base import State
+from leyden.ops import machine
+from leyden.ops.backend import Backend, Segment, Tensor
+from leyden.ops.cpu import CpuBackend
+from leyden.ops.reference import ReferenceBackend
+
+MAX_THREADS = 1024
+
+
+def find_model(model: str | Path) -> Path:
+    """The folder of a model that the engine can run, downloaded if `model` is a hub name."""
+    return locate(model, architecture)
+
+
+class Runner:
+    def __init__(self, folder: Path, options: EngineOptions) -> None:
+        threads = machine.default_threads() if options.threads is None else options.threads
+        if not 1 <= threads <= MAX_THREADS:
+            raise LeydenError(f"threads must be from 1 to {MAX_THREADS}, not {threads}.")
+        kernels = options.kernels or os.environ.get("LEYDEN_KERNELS")
+        self.ops: Backend = ReferenceBackend() if kernels == "reference" else CpuBackend(threads, kernels)
+        config = Config.read(folder / "config.json")
+        build = architecture(config)
+        self.weights = Weights(folder)
+        self.model = build(config, self.weights, self.ops)
+
+        length, self.state_bytes = self._fit(options)
+        self.info = EngineInfo(self.ops.name, threads, self.model.vocab_size, length)
+        # Either store can take the whole budget.
+        layout = self.model.layout
+        pages = self.state_bytes // layout.page_bytes if layout.page_bytes else 0
+        slots = self.state_bytes // layout.slot_bytes if layout.slot_bytes else 0
+        self.state = State(self.ops.store(pages, layout.page_parts), self.ops.store(slots, layout.slot_parts))
+
+    def _fit(self, options: EngineOptions) -> tuple[int, int]:
+        """The context length, and the bytes that all sequences' state may take together."""
+        layout, longest, limit = self.model.layout, self.model.max_context, machine.memory_limit()
+        budget = options.state_bytes or memory.state_bytes(limit, self.weights.mapped_bytes)
+        length = options.max_model_len
+        if length is None:
+            return min(longest, memory.longest_sequence(layout, budget)), budget
+        if not 2 <= length <= longest:
+            raise LeydenError(f"max_model_len must be from 2 to this model's {longest:,} tokens, not {length:,}.")
+        needed = memory.sequence_bytes(layout, length)
+        if needed > max(budget, limit - memory.ENGINE_BYTES):
+            raise LeydenError(f"A context of {length:,} tokens needs {needed >> 20:,} MiB, more than this machine has.")
+        return length, max(budget, needed)
+
+    def step(self, tokens: Sequence[int], segments: Sequence[Segment], sampled_rows: Sequence[int]) -> Tensor:
+        """Advances the segments' sequences, and gives the logits of the rows asked for."""
+        hidden = self.model.forward(tokens, self.state, self.ops.batch(segments))
+        return self.model.logits(self.ops.take(hidden, sampled_rows))

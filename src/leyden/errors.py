@@ -1,0 +1,21 @@
+"""Faults that are reported to the user as one sentence, without a traceback."""
+
+
+class LeydenError(Exception):
+    """Something that the user can put right. The message names the cause."""
+
+
+class CheckpointError(LeydenError):
+    """A model's files are missing, damaged or of a kind that Leyden does not run."""
+
+
+class RequestError(LeydenError):
+    """A request that cannot be answered as it stands."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param, self.code = param, code
+
+
+class EngineError(LeydenError):
+    """The engine could not finish a request that was in order."""

@@ -1,0 +1,84 @@
+"""The engine in the caller's own process."""
+
+import itertools
+import operator
+import threading
+from collections import deque
+from collections.abc import Generator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from leyden.chat.conversation import Conversation
+from leyden.chat.prompts import Prompt, Prompter
+from leyden.chat.reply import Delta, Reply
+from leyden.engine.engine import Engine
+from leyden.engine.runner import find_model
+from leyden.engine.types import EngineOptions, Failure, Output, Sampling
+from leyden.errors import EngineError
+
+__all__ = ["LLM", "Delta", "Sampling"]
+
+
+class LLM:
+    """A model from a folder or a hub name. Replies that are open at the same time are batched.
+
+    Both methods give one Delta a token. Closing the generator stops the work.
+    """
+
+    def __init__(self, model: str | Path, *, threads: int | None = None, max_model_len: int | None = None) -> None:
+        folder = find_model(model)
+        self._engine = Engine(folder, EngineOptions(threads=threads, max_model_len=max_model_len))
+        self._prompter = Prompter(folder)
+        self._ids = itertools.count()
+        self._outputs: dict[int, deque[Output]] = {}
+        self._abandoned: deque[int] = deque()
+        self._lock = threading.Lock()
+
+    @property
+    def kernels(self) -> str:
+        return self._engine.info.kernels
+
+    @property
+    def threads(self) -> int:
+        return self._engine.info.threads
+
+    def chat(
+        self, messages: Sequence[Mapping[str, Any]], sampling: Sampling | None = None
+    ) -> Generator[Delta, None, None]:
+        """The assistant's reply to messages in OpenAI's form."""
+        return self._start(self._prompter.chat(Conversation.parse(messages=messages)), sampling)
+
+    def complete(self, prompt: str | Sequence[int], sampling: Sampling | None = None) -> Generator[Delta, None, None]:
+        """The continuation of a text or of token ids."""
+        raw = prompt if isinstance(prompt, str) else [operator.index(token) for token in prompt]
+        return self._start(self._prompter.raw(raw), sampling)
+
+    def _start(self, prompt: Prompt, sampling: Sampling | None) -> Generator[Delta, None, None]:
+        self._engine.info.check(prompt.ids)
+        return self._generate(prompt, sampling or Sampling())
+
+    def _generate(self, prompt: Prompt, sampling: Sampling) -> Generator[Delta, None, None]:
+        reply = Reply(self._prompter.tokenizer, prompt)
+        with self._lock:
+            request = prompt.request(next(self._ids), sampling)
+            self._engine.submit(request)
+            self._outputs[request.id] = deque()
+        try:
+            while not reply.finished:
+                output = self._next(request.id)
+                if isinstance(output, Failure):
+                    raise EngineError(output.message)
+                yield reply.add(output)
+        finally:
+            self._abandoned.append(request.id)  # no lock here: the garbage collector may close a generator
+
+    def _next(self, request: int) -> Output:
+        outputs = self._outputs[request]
+        while not outputs:
+            with self._lock:
+                while self._abandoned:
+                    self._engine.cancel(done := self._abandoned.popleft())
+                    del self._outputs[done]
+                for output in [] if outputs else self._engine.step():
+                    self._outputs[output.request].append(output)
+        return outputs.popleft()

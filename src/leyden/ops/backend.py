@@ -1,0 +1,140 @@
+"""The contract of every op. Models call these, on tensors that they do not look inside.
+
+A tensor is float32 [rows, columns], one row a token. An output row depends only on its own input
+row and on its sequence's state; in the CPU back end that holds to the bit, on any number of threads.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from leyden.checkpoint.formats import Floats, Weight
+
+PAGE_TOKENS = 64
+
+# Each back end has its own types for these.
+Tensor: TypeAlias = Any
+Matrix: TypeAlias = Any
+Experts: TypeAlias = Any
+Routing: TypeAlias = Any
+Rotation: TypeAlias = Any
+Batch: TypeAlias = Any
+StatePart: TypeAlias = Any
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    """Consecutive rows of a step that continue one sequence. A sequence has at most one in a step."""
+
+    count: int
+    position: int  # of its first row; at 0, whatever the slot holds is taken as zero
+    slot: int  # its recurrent state
+    pages: Sequence[int]  # its KV pages, from position 0 on
+
+
+class Store(Protocol):
+    """Numbered blocks of state, each with one part for each layer. Only blocks in use take memory."""
+
+    def part(self, index: int) -> StatePart: ...
+
+    def copy(self, source: int, target: int) -> None: ...
+
+    def discard(self, block: int) -> None:
+        """Give a block's memory back. Its content becomes undefined."""
+
+
+class Backend(Protocol):
+    @property
+    def name(self) -> str:
+        """Names the arithmetic: back ends of one name and build give the same bits."""
+
+    # Preparing weights, state and a step's indices
+
+    def constant(self, values: Floats | Sequence[float]) -> Tensor: ...
+
+    def matrix(self, weight: Weight) -> Matrix: ...
+
+    def experts(self, ups: Sequence[Weight], downs: Sequence[Weight]) -> Experts: ...
+
+    def page_bytes(self, kv_heads: int, head_dim: int) -> int:
+        """The size of one layer's keys and values for PAGE_TOKENS tokens."""
+
+    def store(self, blocks: int, part_bytes: Sequence[int]) -> Store: ...
+
+    def batch(self, segments: Sequence[Segment]) -> Batch: ...
+
+    # Moving values
+
+    def embed(self, table: Weight, ids: Sequence[int]) -> Tensor: ...
+
+    def split(self, x: Tensor, *widths: int) -> list[Tensor]:
+        """Adjacent ranges of columns."""
+
+    def take(self, x: Tensor, rows: Sequence[int]) -> Tensor: ...
+
+    def fetch(self, x: Tensor) -> Floats: ...
+
+    # Arithmetic
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor: ...
+
+    def linear(self, x: Tensor, w: Matrix) -> Tensor:
+        """x @ w.T. Against NVFP4 weights a back end may round x to 8 bits, per row and block of 16."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, groups: int = 1) -> Tensor:
+        """weight * x / sqrt(mean(x^2) + eps), the mean taken within each of `groups` ranges of columns."""
+
+    def relu2(self, x: Tensor) -> Tensor:
+        """max(x, 0)^2"""
+
+    def silu_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        """x * gate * sigmoid(gate)"""
+
+    def route(self, logits: Tensor, bias: Tensor, top_k: int, normalise: bool, scale: float) -> Routing:
+        """With s = sigmoid(logits): the top_k experts by s + bias, best first, and their weights.
+
+        A weight is scale * s, divided by the sum of the chosen s (plus 1e-20) if `normalise`.
+        """
+
+    def moe(self, x: Tensor, experts: Experts, routing: Routing) -> Tensor:
+        """The sum, in the order chosen, of weight * down(relu2(up(x)))."""
+
+    def conv(self, x: Tensor, taps: Tensor, bias: Tensor, state: StatePart, batch: Batch) -> Tensor:
+        """silu(bias + causal depthwise convolution). `taps` is [taps, channels]; the last meets the current token.
+
+        The state holds (taps - 1) * channels floats.
+        """
+
+    def scan(
+        self, x: Tensor, b: Tensor, c: Tensor, dt: Tensor, a: Tensor, d: Tensor, dt_bias: Tensor, groups: int,
+        state: StatePart, batch: Batch,
+    ) -> Tensor:  # fmt: skip
+        """Mamba-2. For each head, with step = softplus(dt + dt_bias), token by token:
+
+            S = exp(step * a) * S + step * outer(x, b);  y = S @ c + d * x
+
+        Neighbouring heads share a group's b and c. The state holds x's width * state size floats.
+        """
+
+    def rotation(self, frequencies: Sequence[float], batch: Batch) -> Rotation:
+        """The angles position * frequency of each row."""
+
+    def rope(self, x: Tensor, rotation: Rotation) -> Tensor:
+        """In each head, turns columns i and i + head_dim / 2 together by angle i."""
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, head_dim: int, pages: StatePart, batch: Batch) -> Tensor:
+        """Stores k and v, then gives causal softmax(q k / sqrt(head_dim)) v. Neighbouring query heads share a KV head.
+
+        A back end may keep k and v in half precision.
+        """
+
+    def log_softmax(self, logits: Tensor) -> Tensor: ...
+
+    def sample(self, logits: Tensor, row: int, temperature: float, top_k: int, top_p: float, key: int) -> int:
+        """A token drawn from softmax(logits / temperature), or -1 if no logit is finite.
+
+        Temperature 0 takes the first of the best. Top-k (0 for all) applies first; then a token stays
+        if the tokens likelier than it hold less than top_p. Tokens that tie stay or go together.
+        The winner has the highest probability / -log(1 - u), where a token's u in (0, 1) is output
+        `token + 1` of SplitMix64 started at `key`. So the noise depends on nothing but key and token.
+        """

@@ -1,0 +1,103 @@
+"""The CPU back end: it allocates each op's output and calls the C++ kernel."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from leyden.checkpoint.formats import Floats, Weight
+from leyden.errors import LeydenError
+from leyden.ops import _kernels
+from leyden.ops.backend import Segment
+from leyden.ops.host import HostOps, rotation_of
+
+_Bytes: TypeAlias = NDArray[np.uint8]
+_Routing: TypeAlias = tuple[NDArray[np.int32], Floats]
+
+
+@dataclass(frozen=True, slots=True)
+class _Batch:
+    segments: Sequence[Segment]
+    layout: _kernels.Layout
+
+
+def _output(*shape: int) -> Floats:
+    return np.empty(shape, np.float32)
+
+
+class CpuBackend(HostOps):
+    def __init__(self, threads: int, tier: str | None = None) -> None:
+        tiers = _kernels.tiers()
+        self.name = tier or tiers[0]
+        if self.name not in tiers:
+            raise LeydenError(f"This CPU has no kernel tier {self.name!r}; it runs {', '.join(tiers)}.")
+        self._cpu = _kernels.Cpu(self.name, threads)
+
+    def matrix(self, weight: Weight) -> _kernels.Matrix:
+        return _kernels.Matrix(_kernels.Format[weight.format], weight.data, weight.block_scales, weight.scale)
+
+    def experts(self, ups: Sequence[Weight], downs: Sequence[Weight]) -> _kernels.Experts:
+        return _kernels.Experts([self.matrix(up) for up in ups], [self.matrix(down) for down in downs])
+
+    def page_bytes(self, kv_heads: int, head_dim: int) -> int:
+        return kv_heads * _kernels.page_halves(head_dim) * 2
+
+    def batch(self, segments: Sequence[Segment]) -> _Batch:
+        return _Batch(segments, _kernels.Layout([(s.count, s.position, s.slot, s.pages) for s in segments]))
+
+    def linear(self, x: Floats, w: _kernels.Matrix) -> Floats:
+        self._cpu.linear(x, w, y := _output(len(x), w.rows))
+        return y
+
+    def rms_norm(self, x: Floats, weight: Floats, eps: float, groups: int = 1) -> Floats:
+        self._cpu.rms_norm(x, weight, groups, eps, y := _output(*x.shape))
+        return y
+
+    def relu2(self, x: Floats) -> Floats:
+        self._cpu.relu2(x, y := _output(*x.shape))
+        return y
+
+    def silu_gate(self, x: Floats, gate: Floats) -> Floats:
+        self._cpu.silu_gate(x, gate, y := _output(*x.shape))
+        return y
+
+    def route(self, logits: Floats, bias: Floats, top_k: int, normalise: bool, scale: float) -> _Routing:
+        chosen, weights = np.empty((len(logits), top_k), np.int32), _output(len(logits), top_k)
+        self._cpu.route(logits, bias, normalise, scale, chosen, weights)
+        return chosen, weights
+
+    def moe(self, x: Floats, experts: _kernels.Experts, routing: _Routing) -> Floats:
+        self._cpu.moe(x, experts, *routing, y := _output(len(x), experts.rows))
+        return y
+
+    def conv(self, x: Floats, taps: Floats, bias: Floats, state: _Bytes, batch: _Batch) -> Floats:
+        self._cpu.conv(x, taps, bias, state.view(np.float32), batch.layout, y := _output(*x.shape))
+        return y
+
+    def scan(
+        self, x: Floats, b: Floats, c: Floats, dt: Floats, a: Floats, d: Floats, dt_bias: Floats, groups: int,
+        state: _Bytes, batch: _Batch,
+    ) -> Floats:  # fmt: skip
+        y = _output(*x.shape)
+        self._cpu.scan(x, b, c, dt, a, d, dt_bias, groups, state.view(np.float32), batch.layout, y)
+        return y
+
+    def rotation(self, frequencies: Sequence[float], batch: _Batch) -> tuple[Floats, Floats]:
+        return rotation_of(frequencies, batch.segments)
+
+    def rope(self, x: Floats, rotation: tuple[Floats, Floats]) -> Floats:
+        self._cpu.rope(x, *rotation, y := _output(*x.shape))
+        return y
+
+    def attention(self, q: Floats, k: Floats, v: Floats, head_dim: int, pages: _Bytes, batch: _Batch) -> Floats:
+        self._cpu.attention(q, k, v, head_dim, pages.view(np.uint16), batch.layout, y := _output(*q.shape))
+        return y
+
+    def log_softmax(self, logits: Floats) -> Floats:
+        self._cpu.log_softmax(logits, y := _output(*logits.shape))
+        return y
+
+    def sample(self, logits: Floats, row: int, temperature: float, top_k: int, top_p: float, key: int) -> int:
+        return self._cpu.sample(logits[row], temperature, top_k, top_p, key)

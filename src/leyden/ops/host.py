@@ -1,0 +1,70 @@
+"""What the back ends that work in host memory share: moving values, and blocks of state."""
+
+import mmap
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import accumulate, pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from leyden.checkpoint.formats import Floats, Weight
+from leyden.ops.backend import Segment
+
+_HUGE_PAGE = 2 << 20
+
+
+class HostStore:
+    """One anonymous mapping: the system commits a block's memory when it is first written."""
+
+    def __init__(self, blocks: int, part_bytes: Sequence[int]) -> None:
+        self._edges = [0, *accumulate(part_bytes)]
+        size = self._edges[-1]
+        huge = size >= 16 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
+        unit = _HUGE_PAGE if huge else mmap.PAGESIZE
+        self._stride = -(-size // unit) * unit
+        self._mapping = mmap.mmap(-1, max(1, blocks * self._stride), flags=mmap.MAP_PRIVATE)
+        if huge:
+            with suppress(OSError):  # a kernel built without huge pages
+                self._mapping.madvise(mmap.MADV_HUGEPAGE)
+        self._blocks = np.ndarray((blocks, size), np.uint8, self._mapping, strides=(self._stride, 1))
+
+    def part(self, index: int) -> NDArray[np.uint8]:
+        return self._blocks[:, self._edges[index] : self._edges[index + 1]]
+
+    def copy(self, source: int, target: int) -> None:
+        self._blocks[target] = self._blocks[source]
+
+    def discard(self, block: int) -> None:
+        if self._stride:
+            self._mapping.madvise(mmap.MADV_DONTNEED, block * self._stride, self._stride)
+
+
+class HostOps:
+    def constant(self, values: Floats | Sequence[float]) -> Floats:
+        return np.ascontiguousarray(values, np.float32)
+
+    def store(self, blocks: int, part_bytes: Sequence[int]) -> HostStore:
+        return HostStore(blocks, part_bytes)
+
+    def embed(self, table: Weight, ids: Sequence[int]) -> Floats:
+        return table.decode(np.asarray(ids, np.intp))
+
+    def split(self, x: Floats, *widths: int) -> list[Floats]:
+        return [x[:, begin:end] for begin, end in pairwise([0, *accumulate(widths)])]
+
+    def take(self, x: Floats, rows: Sequence[int]) -> Floats:
+        return x[np.asarray(rows, np.intp)]
+
+    def fetch(self, x: Floats) -> Floats:
+        return x
+
+    def add(self, x: Floats, y: Floats) -> Floats:
+        return x + y
+
+
+def rotation_of(frequencies: Sequence[float], segments: Sequence[Segment]) -> tuple[Floats, Floats]:
+    """Cosines and sines, [rows, frequencies]. The angle is a float32 product, as it was in training."""
+    positions = np.concatenate([np.arange(s.position, s.position + s.count, dtype=np.float32) for s in segments])
+    angles = np.outer(positions, np.asarray(frequencies, np.float32)).astype(np.float64)
+    return np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)

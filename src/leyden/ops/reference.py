@@ -1,0 +1,159 @@
+"""Every op in plain float32 NumPy: slow, short and the measure of the kernels."""
+
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from leyden.checkpoint.formats import Floats, Weight
+from leyden.ops.backend import PAGE_TOKENS, Segment
+from leyden.ops.host import HostOps, rotation_of
+
+_Bytes: TypeAlias = NDArray[np.uint8]
+_Routing: TypeAlias = tuple[NDArray[np.intp], Floats]
+_DECODED_ROWS = 2048  # at a time, so that a large head is never whole in float32
+
+
+def _rows(batch: Sequence[Segment]) -> Iterator[tuple[Segment, slice]]:
+    row = 0
+    for segment in batch:
+        yield segment, slice(row, row + segment.count)
+        row += segment.count
+
+
+def _recurrent(state: _Bytes, segment: Segment, *shape: int) -> Floats:
+    values = state[segment.slot].view(np.float32).reshape(shape)
+    if segment.position == 0:
+        values[...] = 0
+    return values
+
+
+def _sigmoid(x: Floats) -> Floats:
+    return np.asarray(np.exp(-np.logaddexp(0, -x)), np.float32)
+
+
+def _noise(key: int, count: int) -> NDArray[np.float64]:
+    z = np.uint64(key) + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return (((z ^ z >> np.uint64(31)) >> np.uint64(12)).astype(np.float64) + 0.5) * 2.0**-52
+
+
+class ReferenceBackend(HostOps):
+    name = "reference"
+
+    def matrix(self, weight: Weight) -> Weight:
+        return weight
+
+    def experts(self, ups: Sequence[Weight], downs: Sequence[Weight]) -> list[tuple[Weight, Weight]]:
+        return list(zip(ups, downs, strict=True))
+
+    def page_bytes(self, kv_heads: int, head_dim: int) -> int:
+        return PAGE_TOKENS * 2 * kv_heads * head_dim * 4
+
+    def batch(self, segments: Sequence[Segment]) -> Sequence[Segment]:
+        return segments
+
+    def linear(self, x: Floats, w: Weight) -> Floats:
+        bands = [slice(row, row + _DECODED_ROWS) for row in range(0, len(w.data), _DECODED_ROWS)]
+        return np.concatenate([x @ w.decode(band).T for band in bands], axis=1)
+
+    def rms_norm(self, x: Floats, weight: Floats, eps: float, groups: int = 1) -> Floats:
+        grouped = x.reshape(len(x), groups, x.shape[1] // groups)
+        normal: Floats = grouped / np.sqrt(np.mean(grouped**2, axis=-1, keepdims=True) + eps)
+        return normal.reshape(x.shape) * weight
+
+    def relu2(self, x: Floats) -> Floats:
+        return np.asarray(np.maximum(x, 0) ** 2, np.float32)
+
+    def silu_gate(self, x: Floats, gate: Floats) -> Floats:
+        return x * gate * _sigmoid(gate)
+
+    def route(self, logits: Floats, bias: Floats, top_k: int, normalise: bool, scale: float) -> _Routing:
+        scores = _sigmoid(logits)
+        chosen = np.argsort(-(scores + bias), axis=1, kind="stable")[:, :top_k]
+        weights = np.take_along_axis(scores, chosen, axis=1)
+        if normalise:
+            weights /= weights.sum(axis=1, keepdims=True) + 1e-20
+        return chosen, weights * np.float32(scale)
+
+    def moe(self, x: Floats, experts: list[tuple[Weight, Weight]], routing: _Routing) -> Floats:
+        chosen, weights = routing
+        results = np.zeros((*chosen.shape, len(experts[0][1].data)), np.float32)
+        for expert in np.unique(chosen):
+            rows, picks = np.nonzero(chosen == expert)
+            up, down = experts[expert]
+            results[rows, picks] = self.linear(self.relu2(self.linear(x[rows], up)), down)
+        return np.asarray((weights[..., None] * results).sum(axis=1))
+
+    def conv(self, x: Floats, taps: Floats, bias: Floats, state: _Bytes, batch: Sequence[Segment]) -> Floats:
+        y = np.empty_like(x)
+        for segment, rows in _rows(batch):
+            past = _recurrent(state, segment, len(taps) - 1, x.shape[1])
+            inputs = np.concatenate([past, x[rows]])
+            y[rows] = bias + sum(tap * inputs[n : n + segment.count] for n, tap in enumerate(taps))
+            past[...] = inputs[segment.count :]
+        return y * _sigmoid(y)
+
+    def scan(
+        self, x: Floats, b: Floats, c: Floats, dt: Floats, a: Floats, d: Floats, dt_bias: Floats, groups: int,
+        state: _Bytes, batch: Sequence[Segment],
+    ) -> Floats:  # fmt: skip
+        count, heads = dt.shape
+        xs = x.reshape(count, heads, -1)
+        bs, cs = (np.repeat(m.reshape(count, groups, -1), heads // groups, axis=1) for m in (b, c))
+        steps = np.logaddexp(0, dt + dt_bias)
+        y = d[:, None] * xs
+        for segment, rows in _rows(batch):
+            s = _recurrent(state, segment, heads, xs.shape[2], bs.shape[2])
+            for t in range(rows.start, rows.stop):
+                s *= np.exp(steps[t] * a)[:, None, None]
+                s += (steps[t][:, None] * xs[t])[:, :, None] * bs[t][:, None, :]
+                y[t] += (s @ cs[t][:, :, None])[:, :, 0]
+        return y.reshape(x.shape)
+
+    def rotation(self, frequencies: Sequence[float], batch: Sequence[Segment]) -> tuple[Floats, Floats]:
+        return rotation_of(frequencies, batch)
+
+    def rope(self, x: Floats, rotation: tuple[Floats, Floats]) -> Floats:
+        cos, sin = (table[:, None, :] for table in rotation)
+        first, second = np.split(x.reshape(len(x), -1, 2 * cos.shape[2]), 2, axis=2)
+        return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=2).reshape(x.shape)
+
+    def attention(
+        self, q: Floats, k: Floats, v: Floats, head_dim: int, pages: _Bytes, batch: Sequence[Segment]
+    ) -> Floats:
+        kv_heads = k.shape[1] // head_dim
+        cache = pages.view(np.float32).reshape(len(pages), PAGE_TOKENS, 2, kv_heads, head_dim)
+        y = np.empty_like(q)
+        for segment, rows in _rows(batch):
+            positions = np.arange(segment.position + segment.count)
+            page, within = np.asarray(segment.pages)[positions // PAGE_TOKENS], positions % PAGE_TOKENS
+            new = positions[segment.position :]
+            cache[page[new], within[new]] = np.stack([k[rows], v[rows]], axis=1).reshape(-1, 2, kv_heads, head_dim)
+            keys, values = cache[page, within].transpose(1, 2, 0, 3)[:, :, None]  # [kv head, 1, position, dim]
+            queries = q[rows].reshape(segment.count, kv_heads, -1, head_dim).transpose(1, 2, 0, 3)
+            scores = queries @ keys.swapaxes(2, 3) * head_dim**-0.5
+            weights = np.exp(self.log_softmax(np.where(positions <= new[:, None], scores, -np.inf)))
+            y[rows] = (weights @ values).transpose(2, 0, 1, 3).reshape(segment.count, -1)
+        return y
+
+    def log_softmax(self, logits: Floats) -> Floats:
+        shifted = logits - logits.max(axis=-1, keepdims=True)
+        return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
+
+    def sample(self, logits: Floats, row: int, temperature: float, top_k: int, top_p: float, key: int) -> int:
+        scores = np.where(np.isnan(logits[row]), -np.inf, logits[row]).astype(np.float64)
+        if not np.isfinite(scores.max()):
+            return -1
+        if temperature == 0:
+            return int(scores.argmax())
+        weights = np.exp((scores - scores.max()) / temperature)
+        ranked = np.sort(weights)[::-1]
+        if 0 < top_k < len(ranked):
+            ranked = ranked[ranked >= ranked[top_k - 1]]
+        if top_p < 1:
+            ranked = ranked[: np.searchsorted(np.cumsum(ranked), top_p * ranked.sum()) + 1]
+        weights[weights < ranked[-1]] = 0
+        return int(np.argmax(weights / -np.log1p(-_noise(key, len(weights)))))

@@ -1,0 +1,1 @@
+"""HTTP: each protocol translated to and from the types of `chat`."""

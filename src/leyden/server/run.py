@@ -1,0 +1,65 @@
+"""The server's life: bind, load, serve, and stop together with the engine."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+from contextlib import closing
+from pathlib import Path
+
+import uvicorn
+
+from leyden.chat.prompts import Prompter
+from leyden.engine.process import EngineProcess
+from leyden.engine.types import EngineOptions
+from leyden.errors import EngineError, LeydenError
+from leyden.server.access import is_loopback
+from leyden.server.app import create_app
+from leyden.server.service import Service
+
+DRAIN_SECONDS = 60
+log = logging.getLogger(__name__)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    if not is_loopback(host):
+        raise LeydenError(f"--host {host} is not a loopback address; the server has no access control to guard it.")
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise LeydenError(f"Cannot listen on {host} port {port}: {os.strerror(error.errno or 0)}.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
+
+
+def serve(listener: socket.socket, folder: Path, name: str, options: EngineOptions) -> None:
+    with closing(EngineProcess(folder, options)) as engine:
+        service = Service(name, Prompter(folder), engine)  # while the engine loads
+        asyncio.run(_serve(listener, service))
+    if engine.failure:
+        raise EngineError(engine.failure)
+
+
+async def _serve(listener: socket.socket, service: Service) -> None:
+    app = create_app(service)
+    await service.engine.ready()
+    config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=DRAIN_SECONDS)
+    server = uvicorn.Server(config)
+
+    def stop(*_: object) -> None:
+        server.should_exit = True
+
+    # uvicorn passes the signal on to these once it has drained; the defaults would skip the engine's exit.
+    signal.signal(signal.SIGTERM, stop)
+    signal.signal(signal.SIGINT, stop)
+    engine = asyncio.create_task(service.engine.run())
+    engine.add_done_callback(stop)
+
+    info, (host, port, *_) = service.engine.info, listener.getsockname()
+    log.info(
+        "Serving %s at http://%s:%d (%s kernels, %d threads, a context of %s tokens)",
+        service.name, f"[{host}]" if ":" in host else host, port, info.kernels, info.threads, f"{info.max_model_len:,}",
+    )  # fmt: skip
+    await server.serve([listener])
+    engine.cancel()
