@@ -54,14 +54,13 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = False, literal: bool = False) -> list[int]:
         """With `literal`, the spelling of a control token is ordinary text."""
-        ids: list[int]
         if self._compiled:
-            ids = self._inner.encode(text, add_special_tokens=add_special_tokens, encode_special_tokens=literal).ids
+            encoding = self._inner.encode(text, add_special_tokens=add_special_tokens, encode_special_tokens=literal)
         else:
             with self._lock:
                 self._inner.encode_special_tokens = literal
-                ids = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        return ids
+                (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
 
     def token_bytes(self, id: int) -> bytes:
         """Possibly part of a character. An id that only pads the model's vocabulary has none."""

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leyden.checkpoint.formats import Floats, Weight
+from leyden.errors import LeydenError
 from leyden.ops.backend import Segment
 
-_HUGE_PAGE = 2 << 20
+_HUGE_PAGES_FROM = 32 << 20  # a smaller block would share much of its huge pages with its neighbours
 
 
 class HostStore:
@@ -19,15 +20,16 @@ class HostStore:
 
     def __init__(self, blocks: int, part_bytes: Sequence[int]) -> None:
         self._edges = [0, *accumulate(part_bytes)]
-        size = self._edges[-1]
-        huge = size >= 16 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
-        unit = _HUGE_PAGE if huge else mmap.PAGESIZE
-        self._stride = -(-size // unit) * unit
-        self._mapping = mmap.mmap(-1, max(1, blocks * self._stride), flags=mmap.MAP_PRIVATE)
-        if huge:
-            with suppress(OSError):  # a kernel built without huge pages
+        self._size = self._edges[-1]
+        try:
+            self._mapping = mmap.mmap(-1, max(1, blocks * self._size), flags=mmap.MAP_PRIVATE)
+        except OSError as error:
+            wanted = f"{blocks * self._size >> 20:,} MiB of address space"
+            raise LeydenError(f"Cannot reserve {wanted} for the model's state: {error.strerror}.") from None
+        if self._size >= _HUGE_PAGES_FROM and hasattr(mmap, "MADV_HUGEPAGE"):
+            with suppress(OSError):  # a kernel built without them
                 self._mapping.madvise(mmap.MADV_HUGEPAGE)
-        self._blocks = np.ndarray((blocks, size), np.uint8, self._mapping, strides=(self._stride, 1))
+        self._blocks = np.ndarray((blocks, self._size), np.uint8, self._mapping)
 
     def part(self, index: int) -> NDArray[np.uint8]:
         return self._blocks[:, self._edges[index] : self._edges[index + 1]]
@@ -36,8 +38,10 @@ class HostStore:
         self._blocks[target] = self._blocks[source]
 
     def discard(self, block: int) -> None:
-        if self._stride:
-            self._mapping.madvise(mmap.MADV_DONTNEED, block * self._stride, self._stride)
+        begin = -(-block * self._size // mmap.PAGESIZE) * mmap.PAGESIZE
+        end = (block + 1) * self._size // mmap.PAGESIZE * mmap.PAGESIZE
+        if begin < end:
+            self._mapping.madvise(mmap.MADV_DONTNEED, begin, end - begin)
 
 
 class HostOps:

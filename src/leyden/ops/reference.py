@@ -23,7 +23,7 @@ def _rows(batch: Sequence[Segment]) -> Iterator[tuple[Segment, slice]]:
 
 
 def _recurrent(state: _Bytes, segment: Segment, *shape: int) -> Floats:
-    values = state[segment.slot].view(np.float32).reshape(shape)
+    values: Floats = state[segment.slot].view(np.float32).reshape(shape)
     if segment.position == 0:
         values[...] = 0
     return values
@@ -37,7 +37,7 @@ def _noise(key: int, count: int) -> NDArray[np.float64]:
     z = np.uint64(key) + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return (((z ^ z >> np.uint64(31)) >> np.uint64(12)).astype(np.float64) + 0.5) * 2.0**-52
+    return (np.asarray((z ^ z >> np.uint64(31)) >> np.uint64(12), np.float64) + 0.5) * 2.0**-52
 
 
 class ReferenceBackend(HostOps):

@@ -64,8 +64,8 @@ class _Choice:
         for token, delta in zip(tokens, deltas, strict=True):
             offsets.append(self._offset)
             self._offset += len(token)
-            top: Json = {token: delta.logprob}
-            for other, logprob in delta.top_logprobs:
+            top: Json = {}  # tokens that are parts of a character all read U+FFFD: the likeliest keeps the key
+            for other, logprob in (*delta.top_logprobs, (delta.token_id, delta.logprob)):
                 top.setdefault(text(other), logprob)
             tops.append(top)
         chosen = [delta.logprob for delta in deltas]

@@ -1,0 +1,80 @@
+"""Finds or makes the peer, the checkpoints and the ceiling probe, in a folder outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from leyden.engine.runner import find_model
+
+SHARED = Path(os.environ.get("LEYDEN_SHARED") or Path(__file__).resolve().parents[2] / "shared")
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_GIGABYTES = {"slice": 8, "full": 23}
+
+
+def _tool(name: str) -> Path:
+    path = SHARED / "tools" / name
+    if not path.exists():
+        sys.exit(f"{path} is missing; set LEYDEN_SHARED to the folder of shared material.")
+    return path
+
+
+class Materials:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def _run(self, command: list[str | Path]) -> None:
+        log = self.folder / "make.log"
+        with log.open("w") as file:
+            if subprocess.run(command, stdout=file, stderr=subprocess.STDOUT).returncode:
+                sys.exit(f"{' '.join(map(str, command))} failed; see {log}.")
+
+    def _made(self, name: str, gigabytes: int, command: Callable[[Path], list[str | Path]]) -> Path:
+        """A thing has its final name only once it is whole."""
+        path, partial = self.folder / name, self.folder / f"partial-{name}"
+        if not path.exists():
+            arguments = command(partial)
+            if shutil.disk_usage(self.folder).free < gigabytes * 1e9:
+                sys.exit(f"Making {path} needs {gigabytes} GB of free disk.")
+            print(f"Making {path}", file=sys.stderr)
+            self._run(arguments)
+            partial.rename(path)
+        return path
+
+    def peer(self) -> Path:
+        folder = self.folder / "peer"
+        if not all((folder / "build/bin" / f"llama-{name}").exists() for name in ("server", "perplexity", "quantize")):
+            print(f"Building llama.cpp in {folder}; this takes about 10 minutes", file=sys.stderr)
+            self._run([_tool("build_peer.sh"), folder])
+        return folder
+
+    def program(self, name: str) -> Path:
+        return self.peer() / "build/bin" / name
+
+    def roofline(self) -> Path:
+        flags = ["-O3", "-march=native", "-fopenmp"]
+        (self.folder / "roofline").unlink(missing_ok=True)  # it must be built for this CPU
+        return self._made("roofline", 0, lambda out: ["g++", *flags, _tool("roofline.cpp"), "-o", out])
+
+    def checkpoint(self, size: str) -> Path:
+        make = [sys.executable, _tool("make_checkpoint.py"), size, "nvfp4"]
+        return self._made(f"{size}-nvfp4", _GIGABYTES[size], lambda out: [*make, out])
+
+    def q4_0(self, size: str) -> Path:
+        make, depth = [sys.executable, _tool("make_peer_gguf.py")], ["--full"] * (size == "full")
+        name, gigabytes = f"{size}-q4_0.gguf", _GIGABYTES[size] + 4
+        return self._made(name, gigabytes, lambda out: [*make, self.peer(), self.checkpoint("slice"), out, *depth])
+
+    def _converter(self) -> list[str | Path]:
+        return [sys.executable, self.peer() / "source/convert_hf_to_gguf.py"]
+
+    def slice_nvfp4_gguf(self) -> Path:
+        command = [*self._converter(), self.checkpoint("slice"), "--no-mtp"]
+        return self._made("slice-nvfp4.gguf", 6, lambda out: [*command, "--outfile", out])
+
+    def smollm_q8_0(self) -> Path:
+        command = [*self._converter(), find_model(SMOLLM), "--outtype", "q8_0"]
+        return self._made("smollm2-q8_0.gguf", 1, lambda out: [*command, "--outfile", out])

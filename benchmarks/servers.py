@@ -1,0 +1,86 @@
+"""Starting either server on a free loopback port, and watching its memory and page faults."""
+
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import httpx
+import psutil
+
+_START_SECONDS = 900
+
+
+def read_through(path: Path) -> None:
+    """Brings a model's files into the page cache."""
+    buffer = bytearray(16 << 20)
+    for file in sorted(path.glob("*.safetensors")) if path.is_dir() else [path]:
+        with file.open("rb", buffering=0) as stream:
+            while stream.readinto(buffer):
+                pass
+
+
+class Server:
+    def __init__(self, process: subprocess.Popen[bytes], client: httpx.Client) -> None:
+        self._process, self.client = process, client
+        self.peak_private_bytes = 0
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def _proc(self, name: str) -> list[str]:
+        root = psutil.Process(self._process.pid)
+        return [Path(f"/proc/{process.pid}/{name}").read_text() for process in (root, *root.children())]
+
+    def _watch(self) -> None:
+        """All resident memory but mapped files, page tables included, over the server and its children."""
+        while self._process.returncode is None:
+            with suppress(OSError, psutil.Error):
+                lines = [line.split() for status in self._proc("status") for line in status.splitlines()]
+                used = sum(int(words[1]) << 10 for words in lines if words[0] in ("RssAnon:", "RssShmem:", "VmPTE:"))
+                self.peak_private_bytes = max(self.peak_private_bytes, used)
+            time.sleep(0.25)
+
+    def major_faults(self) -> int:
+        return sum(int(stat.rpartition(")")[2].split()[9]) for stat in self._proc("stat"))
+
+    def timed(self, route: str, body: dict[str, Any]) -> tuple[float, dict[str, Any]]:
+        start = time.perf_counter()
+        response = self.client.post(route, json=body)
+        seconds = time.perf_counter() - start
+        if response.is_error:
+            sys.exit(f"{route} answered {response.status_code}: {response.text[:300]}")
+        return seconds, response.json()
+
+
+@contextmanager
+def running(command: Sequence[str | Path], log: Path) -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with log.open("w") as file:
+        process = subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=file, stderr=file)
+    try:
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=3600, trust_env=False) as client:
+            server, deadline = Server(process, client), time.monotonic() + _START_SECONDS
+            while True:
+                with suppress(httpx.TransportError):
+                    if client.get("/health").is_success:
+                        break
+                if process.poll() is not None or time.monotonic() > deadline:
+                    sys.exit(f"{command[0]} did not start; see {log}.")
+                time.sleep(0.2)
+            yield server
+    finally:
+        process.terminate()
+        process.wait()
+
+
+def leyden_command(checkpoint: Path, threads: int) -> list[str | Path]:
+    return [sys.executable, "-m", "leyden", "serve", checkpoint, "--threads", str(threads)]
+
+
+def peer_command(program: Path, gguf: Path, threads: int) -> list[str | Path]:
+    return [program, "--model", gguf, "--threads", str(threads), "--offline"]

@@ -1,0 +1,56 @@
+# Shared by the scripts beside it: puts a compiler, a virtual environment and Leyden in place.
+# shellcheck shell=bash
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+python=${PYTHON:-python3}
+
+# need WHAT PACKAGE...: installs Debian packages, or says what is missing.
+need() {
+  local what=$1 sudo=
+  shift
+  [ "$(id -u)" = 0 ] || sudo=sudo
+  command -v apt-get >/dev/null || { echo "Please install $what (on Debian: $*) and run this again." >&2; exit 1; }
+  echo "Installing $what." >&2
+  { $sudo apt-get update -qq && $sudo apt-get install -y -qq "$@"; } >&2
+}
+
+# current VENV PATH...: succeeds if VENV was installed from these files as they are now.
+current() {
+  venv=$1
+  shift
+  stamp=$(cd "$root" && find "$@" -type f ! -name '*.pyc' -exec cksum {} + | sort | cksum)
+  [ -x "$venv/bin/leyden" ] && [ "$(cat "$venv/stamp" 2>/dev/null)" = "$root $stamp" ]
+}
+
+make_venv() {
+  command -v "$python" >/dev/null || need "Python" python3
+  "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
+    { echo "Leyden needs Python 3.11 or later; set PYTHON to one." >&2; exit 1; }
+  command -v "${CXX:-c++}" >/dev/null || need "a C++ compiler" g++
+  "$python" -c 'import ensurepip, os, sys, sysconfig
+sys.exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' 2>/dev/null ||
+    need "Python's venv module and headers" python3-venv python3-dev
+  echo "Installing Leyden into $venv and compiling its kernels." >&2
+  "$python" -m venv "$venv"
+}
+
+install() { "$venv/bin/python" -m pip install --quiet "$@" >&2 </dev/null; }
+
+user_environment() {
+  current "$root/.venv" pyproject.toml CMakeLists.txt csrc src && return
+  make_venv
+  install "$root"
+  echo "$root $stamp" >"$venv/stamp"
+}
+
+dev_environment() {
+  echo '#include <simde/x86/avx512.h>' | "${CXX:-c++}" -E -x c++ - >/dev/null 2>&1 || need "SIMDe" g++ libsimde-dev
+  if ! current "$root/.venv-dev" pyproject.toml CMakeLists.txt csrc; then
+    make_venv
+    install 'pip>=25.1'
+    install --group "$root/pyproject.toml:dev"
+    PATH=$venv/bin:$PATH install --no-build-isolation -Cbuild-dir="$root/build/dev" --editable "$root"
+    echo "$root $stamp" >"$venv/stamp"
+  fi
+  export PATH=$venv/bin:$PATH
+  cd "$root" || exit
+}

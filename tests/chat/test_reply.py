@@ -1,0 +1,29 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from leyden.chat.prompts import Prompter
+from leyden.chat.reply import Reply
+from leyden.chat.stops import StopStrings
+from leyden.engine.types import Token
+
+
+@given(st.lists(st.text("ab", max_size=4), min_size=1), st.lists(st.text("ab", min_size=1, max_size=5), max_size=3))
+def test_stop_strings_do_not_depend_on_how_text_is_split(pieces, stops):
+    expected = text = "".join(pieces)
+    for end in range(len(text) + 1):
+        if ending := [stop for stop in stops if text[:end].endswith(stop)]:
+            expected = text[: end - max(map(len, ending))]
+            break
+    finder, shown = StopStrings(stops), ""
+    for n, piece in enumerate(pieces, 1):
+        if not finder.stopped:
+            shown += finder.feed(piece, final=n == len(pieces))
+    assert shown == expected
+
+
+def test_half_a_character_is_held_back_and_the_end_token_is_silent(hybrid):
+    prompter = Prompter(hybrid)
+    prompt = prompter.raw("é🙂")
+    reply = Reply(prompter.tokenizer, prompt)
+    tokens = [*(Token(0, id) for id in prompt.ids[:-1]), Token(0, 1, finish="stop")]
+    assert [reply.add(token).text for token in tokens] == ["", "é", "", "", "", "\ufffd"]

@@ -1,0 +1,70 @@
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+SHARED = Path(os.environ.get("LEYDEN_SHARED") or Path(__file__).resolve().parents[2] / "shared")
+
+# tests/ops/test_checked_build.py runs the kernel tests again on its own build.
+if checked := os.environ.get("LEYDEN_TEST_KERNELS"):
+    spec = importlib.util.spec_from_file_location("leyden.ops._kernels", checked)
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[spec.name])
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not (SHARED / "tools").is_dir():
+        unavailable(f"the shared material is not at {SHARED} (set LEYDEN_SHARED)")
+    return SHARED
+
+
+def made_by_shared_tool(size, form):
+    @pytest.fixture(scope="session")
+    def fixture(shared, tmp_path_factory):
+        folder = tmp_path_factory.mktemp(f"{size}-{form}")
+        subprocess.run([sys.executable, shared / "tools/make_checkpoint.py", size, form, folder], check=True)
+        return folder
+
+    return fixture
+
+
+tiny_bf16 = made_by_shared_tool("tiny", "bf16")
+tiny_nvfp4 = made_by_shared_tool("tiny", "nvfp4")
+parrot = made_by_shared_tool("parrot", "bf16")
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    from leyden.engine.runner import find_model
+    from leyden.errors import CheckpointError
+
+    try:
+        return find_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except CheckpointError as error:
+        unavailable(str(error))
+
+
+@pytest.fixture(scope="session")
+def hybrid(tmp_path_factory):
+    from tests.toys import write_hybrid
+
+    return write_hybrid(tmp_path_factory.mktemp("hybrid"))
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    from tests.toys import write_llama
+
+    return write_llama(tmp_path_factory.mktemp("llama"))

@@ -1,0 +1,266 @@
+"""Every tier against the reference, op by op; and each row's independence of its company, to the bit."""
+
+import itertools
+import os
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from leyden.checkpoint.formats import Weight
+from leyden.ops import _kernels
+from leyden.ops.backend import PAGE_TOKENS, Segment
+from leyden.ops.cpu import CpuBackend
+from leyden.ops.reference import ReferenceBackend
+
+REFERENCE = ReferenceBackend()
+FORMATS = ["F32", "BF16", "FP8", "NVFP4"]
+
+
+@pytest.fixture(params=_kernels.tiers())
+def ops(request):
+    return CpuBackend(3, request.param)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def normal(rng, *shape):
+    return rng.standard_normal(shape, np.float32)
+
+
+def unaligned(array):
+    """A copy at an odd address that ends where its allocation does, so that ASan sees any overrun."""
+    data = np.empty(array.nbytes + 1, np.uint8)[1:].reshape(len(array), -1)
+    data[...] = array.view(np.uint8)
+    return data
+
+
+def weight(rng, form, rows, columns):
+    if form == "NVFP4":
+        codes = rng.integers(0, 256, (rows, columns // 2), np.uint8)
+        scales = rng.integers(0x60, 0x7F, (rows, columns // 16), np.uint8)
+        return Weight(form, unaligned(codes), unaligned(scales), 0.0021 * columns**-0.5)
+    values = normal(rng, rows, columns)
+    if form == "FP8":
+        return Weight(form, unaligned((values * 50).astype(ml_dtypes.float8_e4m3fn)), scale=0.019 * columns**-0.5)
+    return Weight(form, unaligned((values * columns**-0.5).astype(ml_dtypes.bfloat16 if form == "BF16" else "f")))
+
+
+def on_the_8_bit_grid(rng, rows, columns):
+    """Inputs that rounding to 8 bits leaves as they are."""
+    blocks = rng.integers(-127, 128, (rows, columns // 16, 16))
+    blocks[:, :, 5] = rng.choice([-127, 127], blocks.shape[:2])
+    return (blocks * rng.uniform(0.001, 0.03, (*blocks.shape[:2], 1))).reshape(rows, columns).astype(np.float32)
+
+
+def test_the_checked_build_has_every_tier():
+    tiers = _kernels.tiers()
+    assert tiers == ["avx512", "avx2", "portable"] if "LEYDEN_TEST_KERNELS" in os.environ else tiers[-1] == "portable"
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (37, 7), (5, 33), (67, 130), (26, 1856), (13, 4101)])
+def test_linear(ops, rng, form, rows, columns):
+    if form == "NVFP4":
+        columns += -columns % 16
+    w = weight(rng, form, rows, columns)
+    x = on_the_8_bit_grid(rng, 19, columns) if form == "NVFP4" else normal(rng, 19, columns + 3)[:, 3:]
+    whole = ops.linear(x, ops.matrix(w))
+    assert_allclose(whole, REFERENCE.linear(x, w), atol=2e-5)
+    alone = CpuBackend(1, ops.name)
+    for count in range(9):
+        assert_array_equal(alone.linear(x[2 : 2 + count], ops.matrix(w)), whole[2 : 2 + count])
+
+
+def test_rounding_inputs_costs_half_a_step_at_most(ops, rng):
+    ones = np.zeros((64, 64), np.uint8)
+    np.fill_diagonal(ones, 2)
+    identity = Weight("NVFP4", ones[:, ::2] | ones[:, 1::2] << 4, np.full((64, 4), 0x38, np.uint8))
+    x = normal(rng, 9, 64) * np.repeat(np.float32([1e-6, 1, 0, 3e4]), 16)
+    step = np.repeat(np.abs(x).reshape(9, 4, 16).max(axis=2), 16, axis=1) / 127
+    for block in range(4):  # one at a time: a float sum would hide the small ones
+        only = np.where(np.arange(64) // 16 == block, x, np.float32(0))
+        columns = slice(16 * block, 16 * block + 16)
+        error = np.abs(ops.linear(only, ops.matrix(identity)) - only)
+        assert (error[:, columns] <= 0.501 * step[:, columns]).all()
+
+
+def test_every_fp8_code_and_every_nvfp4_code_and_scale(ops):
+    codes = np.setdiff1d(np.arange(256), [0x7F, 0xFF]).astype(np.uint8)
+    values = codes.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    fp8 = Weight("FP8", codes[None])
+    assert_array_equal(fp8.decode()[0], values)
+    assert_array_equal(ops.linear(np.eye(254, dtype="f"), ops.matrix(fp8))[:, 0], values)
+
+    nibbles = np.arange(16, dtype=np.uint8)
+    expected = np.outer(values, nibbles.view(ml_dtypes.float4_e2m1fn).astype(np.float32))
+    nvfp4 = Weight("NVFP4", np.tile(nibbles[::2] | nibbles[1::2] << 4, (254, 1)), codes[:, None])
+    assert_array_equal(nvfp4.decode(), expected)
+    assert_array_equal(ops.linear(127 * np.eye(16, dtype="f"), ops.matrix(nvfp4)).T, 127 * expected)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_integer_sums_do_not_overflow(ops, sign):
+    sixes = Weight("NVFP4", np.full((2, 256), 0x77, np.uint8), np.full((2, 32), 0x38, np.uint8))
+    assert_array_equal(ops.linear(np.full((1, 512), 127 * sign, "f"), ops.matrix(sixes)), sign * 127 * 6 * 512)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_nan_stays_in_its_own_row(ops, rng, form):
+    w, x = ops.matrix(weight(rng, form, 9, 48)), normal(rng, 12, 48)
+    clean = ops.linear(x, w)
+    x[4, 17] = np.nan
+    result = ops.linear(x, w)
+    assert np.isnan(result[4]).all()
+    assert_array_equal(np.delete(result, 4, 0), np.delete(clean, 4, 0))
+
+
+@pytest.mark.parametrize(("width", "groups"), [(1, 1), (21, 3), (100, 1), (4096, 8)])
+def test_norms_and_activations(ops, rng, width, groups):
+    x, gate, w = normal(rng, 5, width) * 3, normal(rng, 5, width) * 40, normal(rng, width)
+    assert_allclose(ops.rms_norm(x, w, 1e-5, groups), REFERENCE.rms_norm(x, w, 1e-5, groups), rtol=2e-6)
+    assert_array_equal(ops.relu2(x), REFERENCE.relu2(x))
+    assert_allclose(ops.silu_gate(x, gate), REFERENCE.silu_gate(x, gate), rtol=2e-6, atol=1e-30)
+    assert_allclose(ops.log_softmax(gate), REFERENCE.log_softmax(gate), rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("half", [1, 10, 32])
+def test_rope(ops, rng, half):
+    segments, frequencies = [Segment(3, 0, 0, [0]), Segment(4, 100, 1, [1, 2])], rng.uniform(0, 1, half)
+    x = normal(rng, 7, 6 * half)
+    results = [backend.rope(x, backend.rotation(frequencies, backend.batch(segments))) for backend in (ops, REFERENCE)]
+    assert_allclose(*results, atol=1e-6)
+
+
+@pytest.mark.parametrize("normalise", [True, False])
+@pytest.mark.parametrize(("experts", "top_k"), [(1, 1), (13, 13), (128, 6)])
+def test_route(ops, rng, experts, top_k, normalise):
+    logits, bias = normal(rng, 30, experts), normal(rng, experts) / 10
+    logits[0] = 0
+    for b in (bias, bias * 0):  # without a bias the first row is all ties
+        ours, theirs = (backend.route(logits, b, top_k, normalise, 2.5) for backend in (ops, REFERENCE))
+        assert_array_equal(ours[0], theirs[0])
+        assert_allclose(ours[1], theirs[1], rtol=2e-6)
+    assert sorted(ops.route(logits * np.nan, bias, top_k, normalise, 1)[0][0]) == list(range(top_k))
+
+
+@pytest.mark.parametrize("forms", [["BF16"], ["NVFP4"], FORMATS])
+def test_moe(ops, rng, forms):
+    forms = list(itertools.islice(itertools.cycle(forms), 7))
+    ups, downs = [weight(rng, f, 80, 48) for f in forms], [weight(rng, f, 48, 80) for f in forms]
+    x, experts = normal(rng, 23, 48), ops.experts(ups, downs)
+    chosen, weights = ops.route(normal(rng, 23, 7), np.float32([0, 0, -9, 0, 9, 0, 0]), 3, True, 2.5)
+    whole = ops.moe(x, experts, (chosen, weights))
+    expected = REFERENCE.moe(x, REFERENCE.experts(ups, downs), (chosen, weights))
+    assert np.linalg.norm(whole - expected) < (0.015 if "NVFP4" in forms else 1e-6) * np.linalg.norm(expected)
+    for rows in (slice(0, 1), slice(4, 9), slice(22, 23)):
+        assert_array_equal(ops.moe(x[rows], experts, (chosen[rows], weights[rows])), whole[rows])
+
+
+def feed(backend, op, part_bytes, sequences, chunk_sizes):
+    """Runs a stateful op over several sequences side by side, in chunks, on dirty and scattered state."""
+    lengths = [len(inputs[0]) for inputs in sequences]
+    pages = -(-max(lengths) // PAGE_TOKENS)
+    state = np.full((len(sequences) * pages, part_bytes), 0xFF, np.uint8)
+    tables = np.random.default_rng(1).permutation(len(state)).reshape(len(sequences), pages).tolist()
+    done, results = [0] * len(sequences), [[] for _ in sequences]
+    while done != lengths:
+        counts = {n: min(next(chunk_sizes), left) for n, length in enumerate(lengths) if (left := length - done[n])}
+        batch = backend.batch([Segment(count, done[n], tables[n][0], tables[n]) for n, count in counts.items()])
+        pieces = [[tensor[done[n] : done[n] + count] for tensor in sequences[n]] for n, count in counts.items()]
+        y = op(backend, *map(np.concatenate, zip(*pieces, strict=True)), state, batch)
+        for n, count in counts.items():
+            results[n].append(y[:count])
+            y, done[n] = y[count:], done[n] + count
+    return np.concatenate([part for result in results for part in result])
+
+
+def check_stateful(ops, op, part_bytes, sequences, tolerance):
+    whole = feed(ops, op, part_bytes(ops), sequences, itertools.repeat(10_000))
+    expected = feed(REFERENCE, op, part_bytes(REFERENCE), sequences, itertools.repeat(10_000))
+    assert_allclose(whole, expected, atol=tolerance, rtol=tolerance, equal_nan=False)
+    for backend, sizes in ((ops, [1, 1, 2, 150, 1, 63, 5]), (CpuBackend(1, ops.name), [3, 1, 97])):
+        assert_array_equal(feed(backend, op, part_bytes(ops), sequences, itertools.cycle(sizes)), whole)
+
+
+@pytest.mark.parametrize(("channels", "taps"), [(1, 2), (35, 1), (37, 4), (1100, 4)])
+def test_conv(ops, rng, channels, taps):
+    w, bias = normal(rng, taps, channels), normal(rng, channels)
+    sequences = [[normal(rng, length, channels)] for length in (1, 9, 20)]
+
+    def conv(backend, x, state, batch):
+        return backend.conv(x, w, bias, state, batch)
+
+    check_stateful(ops, conv, lambda _: 4 * (taps - 1) * channels, sequences, 3e-6)
+
+
+@pytest.mark.parametrize(
+    ("heads", "groups", "head_dim", "size"), [(1, 1, 1, 1), (6, 2, 21, 5), (4, 2, 64, 128), (2, 1, 83, 7)]
+)
+def test_scan(ops, rng, heads, groups, head_dim, size):
+    a, d, dt_bias = -np.exp(normal(rng, heads)), normal(rng, heads), normal(rng, heads) - 2
+    widths = (heads * head_dim, groups * size, groups * size, heads)
+    sequences = [[normal(rng, length, width) for width in widths] for length in (1, 6, 17)]
+    sequences[1][3][2] = 95  # where a plain softplus overflows
+
+    def scan(backend, x, b, c, dt, state, batch):
+        return backend.scan(x, b, c, dt, a, d, dt_bias, groups, state, batch)
+
+    check_stateful(ops, scan, lambda _: 4 * heads * head_dim * size, sequences, 5e-4)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "lengths"),
+    [(1, 1, 1, (1, 65)), (3, 1, 20, (530,)), (6, 2, 33, (64, 7, 258)), (16, 1, 128, (70,))],
+)
+def test_attention(ops, rng, heads, kv_heads, head_dim, lengths):
+    widths = (heads * head_dim, kv_heads * head_dim, kv_heads * head_dim)
+    sequences = [[(normal(rng, n, width) * 2).astype("e").astype("f") for width in widths] for n in lengths]
+
+    def attention(backend, q, k, v, pages, batch):
+        return backend.attention(q, k, v, head_dim, pages, batch)
+
+    check_stateful(ops, attention, lambda backend: backend.page_bytes(kv_heads, head_dim), sequences, 3e-5)
+
+
+def test_the_kv_cache_rounds_as_float16_does_and_saturates(ops, rng):
+    v = (normal(rng, 1, 2000) * 10.0 ** rng.uniform(-9, 6, 2000)).astype("f")
+    v[0, :3] = 1 + 2**-11, 1 + 3 * 2**-11, 2**-14 - 2**-26
+    pages = np.zeros((1, ops.page_bytes(1, 2000)), np.uint8)
+    result = ops.attention(v * 0, v * 0, v, 2000, pages, ops.batch([Segment(1, 0, 0, [0])]))
+    assert_array_equal(result, v.clip(-65504, 65504).astype(np.float16))
+
+
+@pytest.mark.parametrize("count", [1, 5, 1003])
+def test_sample(ops, rng, count):
+    logits = np.round(normal(rng, 12, count) * 3, 1)  # with ties
+    logits[::2, 1::3] = -np.inf
+    settings = itertools.product(range(12), [0, 0.3, 1, 5], [0, 1, 40], [0, 0.53, 0.951, 1])
+    for key, (row, temperature, top_k, top_p) in enumerate(settings):
+        arguments = (logits, row, temperature, top_k, top_p, key * 0x1234_5678_9ABC_DEF1 % 2**64)
+        assert ops.sample(*arguments) == REFERENCE.sample(*arguments)
+    assert ops.sample(logits * np.nan, 0, 1, 0, 1, 0) == -1
+
+
+def test_bad_shapes_and_indices_never_reach_a_kernel(ops, rng):
+    w, x = weight(rng, "NVFP4", 32, 32), normal(rng, 2, 32)
+    batch, page = ops.batch([Segment(2, 0, 1, [1])]), np.zeros((1, ops.page_bytes(1, 32)), np.uint8)
+    for call in (
+        lambda: ops.linear(normal(rng, 2, 48), ops.matrix(w)),
+        lambda: ops.matrix(Weight("NVFP4", w.data, w.block_scales[:-1])),
+        lambda: ops.matrix(Weight("NVFP4", w.data)),
+        lambda: ops.moe(x, ops.experts([w], [w]), (np.int32([[0], [1]]), x[:, :1])),
+        lambda: ops.route(x, x[0], 33, True, 1),
+        lambda: ops.batch([Segment(2, 63, 0, [0])]),
+        lambda: ops.attention(x, x, x, 32, page, batch),
+        lambda: ops.conv(x, x, x[0], np.zeros((1, 128), np.uint8), batch),
+        lambda: ops.rms_norm(x, x[0], 1e-5, 5),
+    ):
+        with pytest.raises(ValueError, match="needs"):
+            call()
+    with pytest.raises(TypeError):
+        ops.relu2(x[:, ::2])

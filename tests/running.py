@@ -1,0 +1,62 @@
+"""Ways to run Leyden from a test."""
+
+import re
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import httpx
+import numpy as np
+import openai
+
+from leyden.engine.runner import Runner
+from leyden.engine.types import EngineOptions
+from leyden.ops.backend import PAGE_TOKENS, Segment
+
+
+def logits(folder, tokens, chunks=None, **options):
+    """The logits of every position, with the tokens fed in chunks of the given sizes."""
+    runner = Runner(folder, EngineOptions(**options))
+    pages, parts, position = range(-(-len(tokens) // PAGE_TOKENS)), [], 0
+    for count in chunks or [len(tokens)]:
+        segment = Segment(count, position, 0, pages)
+        parts.append(runner.step(tokens[position : position + count], [segment], range(count)))
+        position += count
+    return np.concatenate(parts)
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "leyden", *map(str, arguments)]
+
+
+def leyden(*arguments, **options):
+    return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=300, **options)
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return result
+
+
+@contextmanager
+def server(folder, log, *flags):
+    with log.open("w") as file:
+        arguments = command("serve", folder, "--port", 0, "--served-model-name", "m", *flags)
+        process = subprocess.Popen(arguments, stderr=file)
+    try:
+        found = wait_for(lambda: re.search(r"http://\S+", log.read_text()) or process.poll() is not None)
+        assert process.poll() is None, log.read_text()
+        with (
+            httpx.Client(base_url=found[0], timeout=120, trust_env=False) as http,
+            openai.OpenAI(base_url=found[0] + "/v1", api_key="none", max_retries=0) as sdk,
+        ):
+            yield SimpleNamespace(url=found[0], http=http, sdk=sdk, process=process, log=log)
+    finally:
+        process.terminate()
+        process.wait(90)
+    assert "Traceback" not in log.read_text()

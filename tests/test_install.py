@@ -1,0 +1,30 @@
+"""A wheel, built from the last commit through a git URL, runs by itself outside the checkout."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.conftest import unavailable
+from tests.running import leyden
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def test_a_wheel_gives_the_same_answers_on_the_newest_dependencies(smollm, parrot, tmp_path):
+    if not (ROOT / ".git").exists():
+        unavailable("this is not a git checkout")
+
+    def run(*command):
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr[-3000:]
+        return result.stdout
+
+    run(sys.executable, "-m", "venv", "venv")
+    run("venv/bin/pip", "wheel", "--no-deps", f"git+{ROOT.as_uri()}")
+    run("venv/bin/pip", "install", *tmp_path.glob("leyden-*.whl"))
+    installed = run("venv/bin/pip", "freeze")
+    assert "tokenizers==1." in installed  # transformers holds the other tests to 0.x
+    assert "torch" not in installed
+    for model in (smollm, parrot):
+        arguments = ["chat", model, "Hello!", "--seed", "1", "--max-tokens", "40"]
+        assert run("venv/bin/leyden", *arguments) == leyden(*arguments).stdout != "\n"
