@@ -4,13 +4,13 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks import accuracy, speed
+from benchmarks import accuracy, overhead, replay, speed
 from benchmarks.materials import Materials
 from leyden.ops import _kernels
 from leyden.ops.machine import default_threads
 
 parser = argparse.ArgumentParser("benchmarks/run", description=__doc__)
-parser.add_argument("what", nargs="?", default="speed", choices=["speed", "accuracy"])
+parser.add_argument("what", nargs="?", default="speed", choices=["speed", "accuracy", "replay", "overhead"])
 parser.add_argument("--size", default="full", choices=["full", "slice"], help="for speed (default: full)")
 parser.add_argument("--rounds", type=int, default=2, choices=range(1, 21), metavar="N", help="turns of each server")
 parser.add_argument("--threads", type=int, default=default_threads())
@@ -24,5 +24,6 @@ print(f"{cpu}; Leyden's fastest tier here is {_kernels.tiers()[0]}")
 if arguments.what == "speed":
     passed = speed.compare(materials, arguments.size, arguments.threads, arguments.rounds)
 else:
-    passed = accuracy.compare(materials, arguments.threads)
+    benchmark = {"accuracy": accuracy, "replay": replay, "overhead": overhead}[arguments.what]
+    passed = benchmark.compare(materials, arguments.threads)
 sys.exit(0 if passed else 1)

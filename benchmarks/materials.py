@@ -11,7 +11,7 @@ from leyden.engine.runner import find_model
 
 SHARED = Path(os.environ.get("LEYDEN_SHARED") or Path(__file__).resolve().parents[2] / "shared")
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_GIGABYTES = {"slice": 8, "full": 23}
+_GIGABYTES = {"parrot": 1, "slice": 8, "full": 23}
 
 
 def _tool(name: str) -> Path:
@@ -60,8 +60,9 @@ class Materials:
         return self._made("roofline", 0, lambda out: ["g++", *flags, _tool("roofline.cpp"), "-o", out])
 
     def checkpoint(self, size: str) -> Path:
-        make = [sys.executable, _tool("make_checkpoint.py"), size, "nvfp4"]
-        return self._made(f"{size}-nvfp4", _GIGABYTES[size], lambda out: [*make, out])
+        form = "bf16" if size == "parrot" else "nvfp4"
+        make = [sys.executable, _tool("make_checkpoint.py"), size, form]
+        return self._made(f"{size}-{form}", _GIGABYTES[size], lambda out: [*make, out])
 
     def q4_0(self, size: str) -> Path:
         make, depth = [sys.executable, _tool("make_peer_gguf.py")], ["--full"] * (size == "full")

@@ -1,5 +1,6 @@
 """Starting either server on a free loopback port, and watching its memory and page faults."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -16,10 +17,18 @@ import psutil
 _START_SECONDS = 900
 
 
-def read_through(path: Path) -> None:
-    """Brings a model's files into the page cache."""
+def _files(model: Path) -> list[Path]:
+    return sorted(model.glob("*.safetensors")) if model.is_dir() else [model]
+
+
+def read_through(model: Path) -> None:
+    """Brings a model into the page cache, in place of the other models beside it."""
+    for other in model.parent.iterdir():
+        for file in _files(other) if other != model else []:
+            with file.open("rb") as stream:
+                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     buffer = bytearray(16 << 20)
-    for file in sorted(path.glob("*.safetensors")) if path.is_dir() else [path]:
+    for file in _files(model):
         with file.open("rb", buffering=0) as stream:
             while stream.readinto(buffer):
                 pass
@@ -78,9 +87,10 @@ def running(command: Sequence[str | Path], log: Path) -> Iterator[Server]:
         process.wait()
 
 
-def leyden_command(checkpoint: Path, threads: int) -> list[str | Path]:
-    return [sys.executable, "-m", "leyden", "serve", checkpoint, "--threads", str(threads)]
+def leyden_command(checkpoint: Path, threads: int, module: str = "leyden") -> list[str | Path]:
+    return [sys.executable, "-m", module, "serve", checkpoint, "--threads", str(threads)]
 
 
 def peer_command(program: Path, gguf: Path, threads: int) -> list[str | Path]:
-    return [program, "--model", gguf, "--threads", str(threads), "--offline"]
+    """It repacks most weights into private memory anyway; unmapped, the rest cannot be paged out meanwhile."""
+    return [program, "--model", gguf, "--threads", str(threads), "--offline", "--load-mode", "none"]

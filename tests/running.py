@@ -1,15 +1,20 @@
 """Ways to run Leyden from a test."""
 
+import operator
 import re
 import subprocess
 import sys
 import time
+from collections import Counter
 from contextlib import contextmanager
+from itertools import takewhile
 from types import SimpleNamespace
 
 import httpx
 import numpy as np
 import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from leyden.engine.runner import Runner
 from leyden.engine.types import EngineOptions
@@ -25,6 +30,10 @@ def logits(folder, tokens, chunks=None, **options):
         parts.append(runner.step(tokens[position : position + count], [segment], range(count)))
         position += count
     return np.concatenate(parts)
+
+
+def common_length(first, second):
+    return sum(takewhile(bool, map(operator.eq, first, second)))
 
 
 def command(*arguments):
@@ -60,3 +69,17 @@ def server(folder, log, *flags):
         process.terminate()
         process.wait(90)
     assert "Traceback" not in log.read_text()
+
+
+def metrics(api):
+    """Each sample's value, summed over its labels."""
+    values = Counter()
+    for family in text_string_to_metric_families(api.http.get("/metrics").text):
+        for sample in family.samples:
+            values[sample.name] += sample.value
+    return dict(values)
+
+
+def engine_of(api):
+    (engine,) = psutil.Process(api.process.pid).children()
+    return engine

@@ -17,5 +17,9 @@ class RequestError(LeydenError):
         self.param, self.code = param, code
 
 
+class OverloadedError(LeydenError):
+    """Too many requests are waiting. The same request may succeed later."""
+
+
 class EngineError(LeydenError):
     """The engine could not finish a request that was in order."""

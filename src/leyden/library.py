@@ -25,9 +25,17 @@ class LLM:
     Both methods give one Delta a token. Closing the generator stops the work.
     """
 
-    def __init__(self, model: str | Path, *, threads: int | None = None, max_model_len: int | None = None) -> None:
+    def __init__(
+        self,
+        model: str | Path,
+        *,
+        threads: int | None = None,
+        max_model_len: int | None = None,
+        cache_bytes: int | None = None,
+    ) -> None:
         folder = find_model(model)
-        self._engine = Engine(folder, EngineOptions(threads=threads, max_model_len=max_model_len))
+        options = EngineOptions(threads=threads, max_model_len=max_model_len, cache_bytes=cache_bytes)
+        self._engine = Engine(folder, options)
         self._prompter = Prompter(folder)
         self._ids = itertools.count()
         self._outputs: dict[int, deque[Output]] = {}
@@ -43,10 +51,17 @@ class LLM:
         return self._engine.info.threads
 
     def chat(
-        self, messages: Sequence[Mapping[str, Any]], sampling: Sampling | None = None
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        sampling: Sampling | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] = (),
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[Delta, None, None]:
-        """The assistant's reply to messages in OpenAI's form."""
-        return self._start(self._prompter.chat(Conversation.parse(messages=messages)), sampling)
+        """The assistant's reply. Messages and tools are in OpenAI's form."""
+        settings = chat_template_kwargs or {}
+        conversation = Conversation.parse(messages=messages, tools=tools, chat_template_kwargs=settings)
+        return self._start(self._prompter.chat(conversation), sampling)
 
     def complete(self, prompt: str | Sequence[int], sampling: Sampling | None = None) -> Generator[Delta, None, None]:
         """The continuation of a text or of token ids."""

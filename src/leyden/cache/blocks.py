@@ -1,6 +1,7 @@
-"""Reference-counted block numbers."""
+"""Reference-counted blocks of state, under one budget of bytes."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Protocol
 
 
@@ -9,30 +10,25 @@ class BlockStore(Protocol):
 
     def discard(self, block: int) -> None: ...
 
+    def read(self, block: int) -> memoryview: ...
+
+    def write(self, block: int, data: memoryview) -> None: ...
+
 
 class Blocks:
-    """Hands out the blocks of one store. The caller sees to it that the store is large enough."""
+    """Hands out the blocks of one store. A model without this kind of state has blocks of no size."""
 
     def __init__(self, block_bytes: int, store: BlockStore) -> None:
-        self.block_bytes, self._store = block_bytes, store
+        self.block_bytes, self.store = block_bytes, store
         self._holders: dict[int, int] = {}
         self._free: list[int] = []
 
     def __len__(self) -> int:
         return len(self._holders)
 
-    @property
-    def used_bytes(self) -> int:
-        return len(self) * self.block_bytes
-
     def new(self) -> int:
         block = self._free.pop() if self._free else len(self._holders)
         self._holders[block] = 1
-        return block
-
-    def clone(self, source: int) -> int:
-        block = self.new()
-        self._store.copy(source, block)
         return block
 
     def share(self, blocks: Iterable[int]) -> list[int]:
@@ -41,10 +37,46 @@ class Blocks:
             self._holders[block] += 1
         return shared
 
+    def cost_to_own(self, block: int) -> int:
+        return self.block_bytes if self._holders[block] > 1 else 0
+
+    def own(self, block: int) -> int:
+        """Trades a hold on a block for the only hold on the same content: a copy, if others hold it too."""
+        if self._holders[block] == 1:
+            return block
+        copy = self.new()
+        self.store.copy(block, copy)
+        self.release([block])
+        return copy
+
     def release(self, blocks: Iterable[int]) -> None:
         for block in blocks:
             self._holders[block] -= 1
             if not self._holders[block]:
                 del self._holders[block]
                 self._free.append(block)
-                self._store.discard(block)
+                self.store.discard(block)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """KV pages and recurrent slots, for running sequences and the cache together."""
+
+    pages: Blocks
+    slots: Blocks
+    budget: int
+    page_tokens: int
+
+    @property
+    def recurrent(self) -> bool:
+        return self.slots.block_bytes > 0
+
+    @property
+    def free(self) -> int:
+        return self.budget - self.size(len(self.pages), len(self.slots))
+
+    def size(self, pages: int, slots: int) -> int:
+        return pages * self.pages.block_bytes + slots * self.slots.block_bytes
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_tokens)

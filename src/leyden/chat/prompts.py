@@ -1,45 +1,112 @@
-"""Prompt ids: a pure function of the request."""
+"""Prompt ids, a pure function of the request, and what the cache should know about them."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from leyden.chat.conversation import Conversation
+from leyden.chat.conversation import Conversation, Message
+from leyden.chat.encoding import Encoder, checked
 from leyden.chat.template import ChatTemplate
 from leyden.checkpoint.tokenizer import Tokenizer
-from leyden.engine.types import Request, Sampling
+from leyden.engine.types import LookAhead, Request, Sampling
 from leyden.errors import RequestError
+
+_PROBE = "\udffe"  # marks a place in the rendered text; no valid text holds it
 
 
 @dataclass(frozen=True)
 class Prompt:
     ids: Sequence[int]
     stop_ids: frozenset[int]
-    chat: bool
+    salt: str = ""
+    conversation: Conversation | None = None
+    hints: Sequence[int] = ()
+    thinking: bool = False  # it ends inside an open think block
+    variables: dict[str, Any] = field(default_factory=dict)  # that the template was given
 
     def request(self, id: int, sampling: Sampling) -> Request:
-        return Request(id, self.ids, sampling, self.stop_ids)
-
-
-def _checked(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise RequestError(f"The prompt is not valid Unicode: it holds {text[error.start]!a}.") from None
-    return text
+        return Request(id, self.ids, sampling, self.stop_ids, self.salt, self.hints)
 
 
 class Prompter:
     def __init__(self, folder: Path) -> None:
         self.tokenizer, self._template = Tokenizer(folder), ChatTemplate(folder)
-        end = self.tokenizer.control_ids.get(self._template.named_tokens.get("eos_token", ""))
+        self._encoder = Encoder(self.tokenizer)
+        self._end_of_turn = self._template.named_tokens.get("eos_token")
+        end = self.tokenizer.control_ids.get(self._end_of_turn or "")
         self._stop_ids = frozenset(() if end is None else (end,))
 
-    def raw(self, prompt: str | Sequence[int], add_special_tokens: bool = True) -> Prompt:
+    def raw(self, prompt: str | Sequence[int], add_special_tokens: bool = True, salt: str = "") -> Prompt:
         if isinstance(prompt, str):
-            prompt = self.tokenizer.encode(_checked(prompt), add_special_tokens=add_special_tokens)
-        return Prompt(prompt, self._stop_ids, chat=False)
+            prompt = self.tokenizer.encode(checked(prompt), add_special_tokens=add_special_tokens)
+        return Prompt(prompt, self._stop_ids, salt)
 
-    def chat(self, conversation: Conversation) -> Prompt:
-        text = self._template.render(conversation.model_dump() | {"add_generation_prompt": True})
-        return Prompt(self.tokenizer.encode(_checked(text)), self._stop_ids, chat=True)
+    def chat(self, conversation: Conversation, salt: str = "", add_generation_prompt: bool = True) -> Prompt:
+        variables = self._encoder.as_text(conversation.chat_template_kwargs, tags=False) | {
+            "messages": [self._message(message) for message in conversation.messages],
+            "add_generation_prompt": add_generation_prompt,
+        }
+        if conversation.tools:
+            variables["tools"] = self._encoder.as_text(conversation.tools, tags=False)
+        text = self._template.render(variables)
+        pieces = self._encoder.split(text)
+        ids, starts = self._encoder.encode(pieces, salt)
+        thinking = text.rstrip().endswith("<think>")
+
+        # Each hint lies just after a control token, where no later text can change the tokens before it.
+        hinted = {len(pieces) - 1}  # the generation prompt, which history spells in another way
+        if thinking:  # the first thinking that is kept: the next user message rewrites all from there on
+            opening = pieces[-1]
+            hinted.add(next(n for n, p in enumerate(pieces) if p[0] == opening[0] and p[1].startswith(opening[1])))
+        if ends := [n for n, (control, _) in enumerate(pieces[:-1]) if control == self._end_of_turn]:
+            hinted.add(ends[0] + 1)  # the system turn and the tools, which conversations share
+        hints = sorted({min(starts[n] + 1, len(ids) - 1) for n in hinted if n})
+        return Prompt(ids, self._stop_ids, salt, conversation, hints, thinking, variables)
+
+    def look_ahead(self, prompt: Prompt, reply: Message) -> LookAhead:
+        """The history with this reply, as its client may send it back, up to where the next message starts."""
+        assert prompt.conversation
+        followers = ["tool", "user"] if reply.tool_calls else ["user"]
+        forms = [(reply, role) for role in followers]
+        if reply.reasoning_content and not any(message.reasoning_content for message in prompt.conversation.messages):
+            forms.append((reply.model_copy(update={"reasoning_content": None}), followers[0]))  # a client that drops it
+        prompts: list[list[int]] = []
+        for message, role in forms:
+            with suppress(RequestError):  # a template may refuse such a history
+                messages = [*prompt.variables["messages"], self._message(message), {"role": role, "content": _PROBE}]
+                text, probe, _ = self._template.render(prompt.variables | {"messages": messages}).partition(_PROBE)
+                *pieces, (control, _) = self._encoder.split(text)
+                if probe and (ids := self._encoder.encode([*pieces, (control, "")], prompt.salt)[0]) not in prompts:
+                    prompts.append(ids)
+        return LookAhead(prompts, prompt.salt)
+
+    def message_at(self, prompt: Prompt, position: int) -> int | None:
+        """The index of the message to whose turn a token belongs, if the template lets that be seen."""
+        if not prompt.conversation:
+            return None
+        messages = prompt.variables["messages"]
+        probed = [message | {"content": message["content"] + _PROBE} for message in messages]
+        try:
+            pieces = self._encoder.split(self._template.render(prompt.variables | {"messages": probed}))
+        except RequestError:
+            return None
+        controls = set(self.tokenizer.control_ids.values())
+        piece = sum(token in controls for token in prompt.ids[: position + 1])
+        # A message reaches to the end of its turn, or only of its piece if another shares the turn.
+        ends: list[int] = []
+        open_turn = False
+        for n, (control, text) in enumerate(pieces):
+            if open_turn and control == self._end_of_turn:
+                ends[-1], open_turn = n, False
+            ends += [n] * text.count(_PROBE)
+            open_turn |= _PROBE in text
+        index = bisect_right(ends, piece - 1)
+        return index if len(ends) == len(messages) and index < len(ends) else None
+
+    def _message(self, message: Message) -> dict[str, Any]:
+        # The model writes tags such as <think>, and a system prompt may teach them; other text only quotes them.
+        fields: dict[str, Any] = self._encoder.as_text(message.for_template(), tags=message.role in ("user", "tool"))
+        return fields

@@ -46,6 +46,7 @@ class Tokenizer:
             raise CheckpointError(f"{path} is not a valid tokenizer: {str(error).splitlines()[0]}.") from None
         self.control_ids = {self._added[id]: id for id in self.special_ids}
         self.control_ids |= {token.content: self._inner.token_to_id(token.content) for token in tags}
+        self.absorb_space_before = frozenset(token.content for token in added.values() if token.lstrip)
         self._byte_level = "ByteLevel" in decoder
         if not self._byte_level and "\u2581" not in decoder:
             raise CheckpointError(f"{path} is neither a byte-level nor a SentencePiece tokenizer.")

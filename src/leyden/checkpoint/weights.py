@@ -1,13 +1,17 @@
 """A checkpoint's tensors by name. Each is checked against the shape that the model expects."""
 
+import hashlib
 import math
+import os
 from pathlib import Path
 
+from leyden.checkpoint.files import opened, read_text
 from leyden.checkpoint.formats import NVFP4_BLOCK, Floats, Weight, widen
 from leyden.checkpoint.safetensors import StoredTensor, map_file, weight_files
 from leyden.errors import CheckpointError
 
 _PLAIN = ("BF16", "F32")
+_SAMPLES = 32
 
 
 class Weights:
@@ -23,6 +27,17 @@ class Weights:
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
+
+    def fingerprint(self) -> str:
+        """Changes with the config, or a file's size, time or sampled content. A full hash would take minutes."""
+        digest = hashlib.sha256(read_text(self.folder / "config.json").encode())
+        for path in self.files:
+            with opened(path) as file:
+                status = os.fstat(file.fileno())
+                digest.update(f"{status.st_size} {status.st_mtime_ns}".encode())
+                for sample in range(_SAMPLES):
+                    digest.update(os.pread(file.fileno(), 4096, status.st_size * sample // _SAMPLES))
+        return digest.hexdigest()
 
     def floats(self, name: str, *shape: int) -> Floats:
         """A small unquantised tensor, copied to float32."""

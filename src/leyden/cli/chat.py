@@ -28,12 +28,16 @@ def _show(text: str, stream: TextIO) -> None:
 
 
 def _answer(llm: LLM, messages: list[dict[str, str]], sampling: Sampling) -> dict[str, str]:
-    start, times, text = time.perf_counter(), [], ""
+    start, times, reply = time.perf_counter(), [], {"role": "assistant", "content": "", "reasoning_content": ""}
     with closing(llm.chat(messages, sampling)) as deltas:
         for delta in deltas:
             times.append(time.perf_counter())
+            _show(delta.reasoning, sys.stderr)
+            reply["reasoning_content"] += delta.reasoning
+            if reply["reasoning_content"] and not reply["content"] and (delta.text or delta.finish_reason):
+                print(file=sys.stderr)
             _show(delta.text, sys.stdout)
-            text += delta.text
+            reply["content"] += delta.text
     print(flush=True)
     rate = f" at {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s" if len(times) > 1 else ""
     cut = ", cut off at the limit" if delta.finish_reason == "length" else ""
@@ -42,7 +46,7 @@ def _answer(llm: LLM, messages: list[dict[str, str]], sampling: Sampling) -> dic
         f"{llm.kernels} kernels, {llm.threads} threads]",
         file=sys.stderr,
     )
-    return {"role": "assistant", "content": text}
+    return reply
 
 
 def _converse(llm: LLM, sampling: Sampling) -> None:
@@ -78,7 +82,7 @@ def chat(
     max_model_len: MaxModelLen = None,
     threads: Threads = None,
 ) -> None:
-    """Talk to a model. The reply streams to stdout, and its speed goes to stderr."""
+    """Talk to a model. The answer streams to stdout; its thinking and its speed go to stderr."""
     from leyden.library import LLM, Sampling
 
     sampling = Sampling(temperature=temperature, seed=seed, max_tokens=max_tokens)

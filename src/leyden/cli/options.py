@@ -1,6 +1,7 @@
 """Arguments that several commands take."""
 
-from typing import Annotated
+import re
+from typing import Annotated, Any
 
 import typer
 
@@ -10,3 +11,16 @@ MaxModelLen = Annotated[
     int | None,
     typer.Option(min=2, help="Tokens of prompt and reply together.", show_default="the model's, if memory allows"),
 ]
+
+
+def parse_size(text: str) -> int:
+    """KB, MB, GB and TB are powers of 1,000; with an i, or without the B, of 1,024."""
+    found = re.fullmatch(r"\s*(\d{1,15}(?:\.\d{1,15})?)\s*(?:([kmgt])(i?b|i)?|b)?\s*", text.lower())
+    if not found:
+        raise typer.BadParameter(f"{text!r} is not a size such as 512MiB or 2GiB.")
+    number, prefix, suffix = found.groups()
+    return int(float(number) * (1000 if suffix == "b" else 1024) ** ("kmgt".index(prefix) + 1 if prefix else 0))
+
+
+def size_option(meaning: str, default: str) -> Any:
+    return typer.Option(parser=parse_size, metavar="SIZE", help=meaning, show_default=default)

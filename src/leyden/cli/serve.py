@@ -1,11 +1,11 @@
 """leyden serve"""
 
-import logging
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from leyden.cli.options import MaxModelLen, Model, Threads
+from leyden.cli.options import MaxModelLen, Model, Threads, size_option
 
 
 def serve(
@@ -15,14 +15,33 @@ def serve(
     served_model_name: Annotated[str | None, typer.Option(help="Its name in the API.", show_default="MODEL")] = None,
     max_model_len: MaxModelLen = None,
     threads: Threads = None,
+    max_num_seqs: Annotated[int, typer.Option(min=1, help="Requests in a batch.")] = 16,
+    max_queue: Annotated[int, typer.Option(min=0, help="Requests that may wait. More get a 429.")] = 256,
+    prefix_cache: Annotated[bool, typer.Option(help="Keep the state of conversations, and look ahead.")] = True,
+    cache_size: Annotated[int | None, size_option("Memory for that state.", "half of what is left")] = None,
+    cache_dir: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep it here too, across restarts.")] = None,
+    cache_dir_size: Annotated[int | None, size_option("The most that DIR may hold.", "16GiB")] = None,
 ) -> None:
     """Serve a model through an OpenAI-compatible API."""
+    from leyden.engine.channel import log_to_stderr
     from leyden.engine.runner import find_model
     from leyden.engine.types import EngineOptions
     from leyden.server import run
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("leyden").setLevel(logging.INFO)
-    options = EngineOptions(threads=threads, max_model_len=max_model_len)
+    if cache_size and not prefix_cache:
+        raise typer.BadParameter("it contradicts --no-prefix-cache.", param_hint="--cache-size")
+    if cache_dir and (cache_size == 0 or not prefix_cache):
+        raise typer.BadParameter("it needs the prefix cache.", param_hint="--cache-dir")
+    if cache_dir_size is not None and not cache_dir:
+        raise typer.BadParameter("it needs --cache-dir.", param_hint="--cache-dir-size")
+    log_to_stderr()
+    options = EngineOptions(
+        threads=threads,
+        max_model_len=max_model_len,
+        max_num_seqs=max_num_seqs,
+        cache_bytes=cache_size if prefix_cache else 0,
+        cache_dir=cache_dir and cache_dir.expanduser(),
+        cache_dir_bytes=EngineOptions.cache_dir_bytes if cache_dir_size is None else cache_dir_size,
+    )
     with run.listen(host, port) as listener:
-        run.serve(listener, find_model(model), served_model_name or model, options)
+        run.serve(listener, find_model(model), served_model_name or model, options, max_queue)

@@ -1,22 +1,34 @@
 """The step loop: plan a flat batch of tokens, run the model, sample where a sequence has caught up."""
 
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from leyden.cache.blocks import Blocks
+from leyden.cache.blocks import Blocks, Memory
+from leyden.cache.disk import DiskStore
+from leyden.cache.prefix import PrefixCache
 from leyden.checkpoint.defaults import GenerationDefaults
 from leyden.engine.runner import Runner
 from leyden.engine.sampler import Sampler
 from leyden.engine.scheduler import Scheduler, Sequence
-from leyden.engine.types import EngineOptions, Failure, Finish, Output, Request, Token
-from leyden.ops.backend import Segment, Tensor
+from leyden.engine.types import EngineOptions, Failure, Finish, Load, LookAhead, Output, Request, Start, Token
+from leyden.ops.backend import PAGE_TOKENS, Segment, Tensor
+
+# What a prompt may add to a step of running replies, and a look-ahead's step: (seconds, least tokens).
+# Timing decides only how tokens are grouped into steps, which never changes a result.
+BESIDE_REPLIES = (0.5, 16)
+LOOK_AHEAD = (0.25, 8)
 
 
 @dataclass
 class _Job:
-    sequence: Sequence
+    id: int
     sampler: Sampler
     stop_ids: frozenset[int]
+    limit: int  # the length at which it ends
+    arrived: float
+    started: float | None = None
+    first_token: float | None = None
 
 
 class Engine:
@@ -28,52 +40,109 @@ class Engine:
         self.info = runner.info
         pages = Blocks(runner.model.layout.page_bytes, runner.state.pages)
         slots = Blocks(runner.model.layout.slot_bytes, runner.state.slots)
-        self._scheduler = Scheduler(pages, slots, runner.state_bytes, options.max_num_seqs)
+        self.memory = memory = Memory(pages, slots, runner.state_bytes, PAGE_TOKENS)
+        disk = None
+        if options.cache_dir:
+            disk = DiskStore(options.cache_dir, options.cache_dir_bytes, runner.fingerprint(), memory)
+        self.cache = PrefixCache(memory, runner.cache_bytes, disk)
+        self._scheduler = Scheduler(memory, self.cache, options.max_num_seqs)
         self._step_tokens = options.step_tokens
-        self._jobs: dict[int, _Job] = {}
+        self._jobs: dict[Sequence, _Job] = {}
+        self._seconds_a_token = 1.0
+        self._computed_tokens = self._look_ahead_tokens = 0
 
     @property
     def busy(self) -> bool:
-        return bool(self._jobs)
+        """Whether `step` has anything to do: for a request, the disk or a look-ahead."""
+        return bool(self._jobs or self.cache.unsaved or self._scheduler.running or self._scheduler.look_aheads)
+
+    def load(self) -> Load:
+        scheduler = self._scheduler
+        running = sum(sequence in self._jobs for sequence in scheduler.running)
+        return Load(
+            running=running,
+            looking_ahead=len(scheduler.look_aheads) + len(scheduler.running) - running,
+            running_share=scheduler.held_bytes() / self.memory.budget,
+            cache_bytes=self.cache.tree.used_bytes,
+            preemptions=scheduler.preemptions,
+            computed_tokens=self._computed_tokens,
+            look_ahead_tokens=self._look_ahead_tokens,
+        )
 
     def submit(self, request: Request) -> None:
         self.info.check(request.prompt)
         sampling, longest = request.sampling, self.info.max_model_len
         limit = min(longest, len(request.prompt) + (sampling.max_tokens or longest))
         stop_ids = frozenset() if sampling.ignore_eos else request.stop_ids | self._defaults.stop_ids
-        job = _Job(Sequence(request.id, list(request.prompt), limit), Sampler(sampling, self._defaults), stop_ids)
-        self._jobs[request.id] = job
-        self._scheduler.add(job.sequence)
+        sequence = Sequence(list(request.prompt), request.salt, request.hints)
+        self._jobs[sequence] = _Job(request.id, Sampler(sampling, self._defaults), stop_ids, limit, request.arrived)
+        self._scheduler.add(sequence)
+
+    def look_ahead(self, guess: LookAhead) -> None:
+        self._scheduler.look_ahead(guess.salt, [p for p in guess.prompts if 0 < len(p) < self.info.max_model_len])
 
     def cancel(self, request: int) -> None:
         """Harmless if the request has already ended."""
-        if job := self._jobs.pop(request, None):
-            self._scheduler.remove(job.sequence)
+        for sequence in [sequence for sequence, job in self._jobs.items() if job.id == request]:
+            self._end(sequence)
+
+    def close(self) -> None:
+        """Ends all work, and saves what is not yet on disk."""
+        for sequence in list(self._scheduler.running):
+            self._scheduler.remove(sequence)
+        while self.cache.unsaved:
+            self.cache.save_some()
 
     def step(self) -> list[Output]:
+        """One bounded piece of work. Requests come first, then saving, then looking ahead."""
+        if self._jobs:
+            return self._run(self._scheduler.plan(self._step_tokens, self._tokens_within(*BESIDE_REPLIES)))
+        if self.cache.unsaved:
+            self.cache.save_some()
+        elif plan := self._scheduler.plan_look_ahead(self._tokens_within(*LOOK_AHEAD)):
+            self._look_ahead_tokens += plan[0][1]
+            self._run(plan)
+        return []
+
+    def _tokens_within(self, seconds: float, least: int) -> int:
+        return min(self._step_tokens, max(least, int(seconds / self._seconds_a_token)))
+
+    def _run(self, plan: list[tuple[Sequence, int]]) -> list[Output]:
+        began = time.monotonic()
         tokens: list[int] = []
-        segments, rows, sampled = [], [], []
-        for sequence, count in self._scheduler.plan(self._step_tokens):
+        segments, sampled = [], {}
+        for sequence, count in plan:
             segments.append(Segment(count, sequence.computed, sequence.slot, sequence.pages))
             tokens += sequence.tokens[sequence.computed : sequence.computed + count]
-            sequence.computed += count
-            if not sequence.wanted:
-                rows.append(len(tokens) - 1)
-                sampled.append(self._jobs[sequence.id])
-        if not tokens:
-            return []
-        logits = self._runner.step(tokens, segments, rows)
-        return [self._sample(job, logits, row) for row, job in enumerate(sampled)]
+            if count == sequence.wanted:
+                sampled[sequence] = len(tokens) - 1
+            if (job := self._jobs.get(sequence)) and job.started is None:
+                job.started = began
+        logits = self._runner.step(tokens, segments, list(sampled.values()))
+        self._computed_tokens += len(tokens)
+        if len(tokens) >= LOOK_AHEAD[1]:
+            self._seconds_a_token = max(time.monotonic() - began, 1e-6) / len(tokens)
+        for sequence, count in plan:
+            self._scheduler.advance(sequence, count)
+        return [self._sample(sequence, logits, row) for row, sequence in enumerate(sampled)]
 
-    def _sample(self, job: _Job, logits: Tensor, row: int) -> Output:
-        ops, sequence = self._runner.ops, job.sequence
+    def _sample(self, sequence: Sequence, logits: Tensor, row: int) -> Output:
+        ops, job = self._runner.ops, self._jobs[sequence]
         token = job.sampler.draw(ops, logits, row, len(sequence.tokens))
         if token < 0:
-            self.cancel(sequence.id)
-            return Failure(sequence.id, "The model's logits are not numbers; its weights may be damaged.")
+            self._end(sequence, keep=False)
+            return Failure(job.id, "The model's logits are not numbers; its weights may be damaged.")
         sequence.tokens.append(token)
+        now, start = time.monotonic(), None
+        if job.first_token is None:
+            job.first_token, started = now, job.started or now
+            start = Start(sequence.cached or 0, sequence.miss, started - job.arrived, now - started)
         finish: Finish | None = None
-        if token in job.stop_ids or len(sequence.tokens) == sequence.limit:
+        if token in job.stop_ids or len(sequence.tokens) == job.limit:
             finish = "stop" if token in job.stop_ids else "length"
-            self.cancel(sequence.id)
-        return Token(sequence.id, token, job.sampler.logprobs(ops, logits, row, token), finish)
+            self._end(sequence)
+        return Token(job.id, token, job.sampler.logprobs(ops, logits, row, token), finish, start, now - job.first_token)
+
+    def _end(self, sequence: Sequence, keep: bool = True) -> None:
+        del self._jobs[sequence]
+        self._scheduler.remove(sequence, keep)

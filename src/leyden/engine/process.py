@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from leyden.engine.channel import HEADER, Cancel, frame
-from leyden.engine.types import EngineInfo, EngineOptions, Failure, Output, Request, Token
+from leyden.engine.types import EngineInfo, EngineOptions, Failure, Load, LookAhead, Output, Request, Token
 from leyden.errors import EngineError, LeydenError
 
-_EXIT_SECONDS = 30
+WORKER = "leyden.engine.worker"
+_EXIT_SECONDS = 120  # to finish a step and save
 
 
 class EngineProcess:
@@ -25,11 +26,12 @@ class EngineProcess:
     def __init__(self, folder: Path, options: EngineOptions) -> None:
         self._socket, theirs = socket.socketpair()
         with theirs:
-            command = [sys.executable, "-P", "-m", "leyden.engine.worker", str(theirs.fileno())]
+            command = [sys.executable, "-P", "-m", WORKER, str(theirs.fileno())]
             self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
         self._socket.sendall(frame((folder, options)))
         self._queues: dict[int, asyncio.Queue[Output]] = {}
         self.failure: str | None = None
+        self.load = Load()
 
     async def ready(self) -> None:
         self._reader, self._writer = await asyncio.open_connection(sock=self._socket.dup())
@@ -42,7 +44,8 @@ class EngineProcess:
         """Hands the engine's outputs to their requests. It returns only if the process dies."""
         try:
             while True:
-                for output in await self._receive():
+                outputs, self.load = await self._receive()
+                for output in outputs:
                     if queue := self._queues.get(output.request):
                         queue.put_nowait(output)
         except EngineError as error:
@@ -51,8 +54,7 @@ class EngineProcess:
                 queue.put_nowait(Failure(request, self.failure))
 
     async def generate(self, request: Request) -> AsyncGenerator[Token, None]:
-        """Closing the generator cancels the request."""
-        self.info.check(request.prompt)
+        """For a prompt that `info.check` has passed. Closing the generator cancels the request."""
         if self.failure:
             raise EngineError(self.failure)
         queue = self._queues[request.id] = asyncio.Queue()
@@ -68,6 +70,9 @@ class EngineProcess:
         finally:
             del self._queues[request.id]
             self._send(Cancel(request.id))
+
+    def look_ahead(self, guess: LookAhead) -> None:
+        self._send(guess)
 
     def close(self) -> None:
         if hasattr(self, "info"):

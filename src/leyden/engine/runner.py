@@ -1,6 +1,7 @@
 """A loaded model with its back end and the memory for its state."""
 
 import os
+import platform
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from leyden.errors import LeydenError
 from leyden.models import architecture, memory
 from leyden.models.base import State
 from leyden.ops import machine
-from leyden.ops.backend import Backend, Segment, Tensor
+from leyden.ops.backend import ARITHMETIC_VERSION, Backend, Segment, Tensor
 from leyden.ops.cpu import CpuBackend
 from leyden.ops.reference import ReferenceBackend
 
@@ -36,19 +37,20 @@ class Runner:
         self.weights = Weights(folder)
         self.model = build(config, self.weights, self.ops)
 
-        length, self.state_bytes = self._fit(options)
-        self.info = EngineInfo(self.ops.name, threads, self.model.vocab_size, length)
+        limit = machine.memory_limit()
+        left = memory.state_bytes(limit, self.weights.mapped_bytes)
+        budget, self.cache_bytes = memory.with_cache(left, options.cache_bytes, limit)
+        length, self.state_bytes = self._fit(options.max_model_len, options.state_bytes or budget, limit)
+        self.info = EngineInfo(self.ops.name, threads, self.model.vocab_size, length, self.cache_bytes)
         # Either store can take the whole budget.
         layout = self.model.layout
         pages = self.state_bytes // layout.page_bytes if layout.page_bytes else 0
         slots = self.state_bytes // layout.slot_bytes if layout.slot_bytes else 0
         self.state = State(self.ops.store(pages, layout.page_parts), self.ops.store(slots, layout.slot_parts))
 
-    def _fit(self, options: EngineOptions) -> tuple[int, int]:
-        """The context length, and the bytes that all sequences' state may take together."""
-        layout, longest, limit = self.model.layout, self.model.max_context, machine.memory_limit()
-        budget = options.state_bytes or memory.state_bytes(limit, self.weights.mapped_bytes)
-        length = options.max_model_len
+    def _fit(self, length: int | None, budget: int, limit: int) -> tuple[int, int]:
+        """The context length, and a budget for state that holds one sequence of that length."""
+        layout, longest = self.model.layout, self.model.max_context
         if length is None:
             return min(longest, memory.longest_sequence(layout, budget)), budget
         if not 2 <= length <= longest:
@@ -57,6 +59,10 @@ class Runner:
         if needed > max(budget, limit - memory.ENGINE_BYTES):
             raise LeydenError(f"A context of {length:,} tokens needs {needed >> 20:,} MiB, more than this machine has.")
         return length, max(budget, needed)
+
+    def fingerprint(self) -> str:
+        """Equal only where the same tokens leave the same state."""
+        return f"{self.weights.fingerprint()} {self.ops.name} {platform.machine()} {ARITHMETIC_VERSION}"
 
     def step(self, tokens: Sequence[int], segments: Sequence[Segment], sampled_rows: Sequence[int]) -> Tensor:
         """Advances the segments' sequences, and gives the logits of the rows asked for."""

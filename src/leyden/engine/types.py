@@ -1,10 +1,13 @@
 """What goes into the engine and what comes out. All of it can cross a process boundary."""
 
 import math
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, TypeAlias
 
+from leyden.cache.prefix import Miss
 from leyden.errors import RequestError
 
 MAX_TOP_LOGPROBS = 20
@@ -44,6 +47,27 @@ class Request:
     prompt: Sequence[int]
     sampling: Sampling
     stop_ids: frozenset[int] = frozenset()  # besides the checkpoint's
+    salt: str = ""  # requests share state only within one salt
+    hints: Sequence[int] = ()  # positions at which later prompts are likely to part from this one
+    arrived: float = field(default_factory=time.monotonic)  # one clock for all of a machine's processes
+
+
+@dataclass(frozen=True)
+class LookAhead:
+    """The likely starts of one conversation's next prompt, likeliest first, to be computed while idle."""
+
+    prompts: Sequence[Sequence[int]]
+    salt: str = ""
+
+
+@dataclass(frozen=True)
+class Start:
+    """How a request got to its first token."""
+
+    cached_tokens: int
+    miss: Miss | None
+    queue_seconds: float
+    prompt_seconds: float
 
 
 @dataclass(frozen=True)
@@ -60,6 +84,8 @@ class Token:
     id: int
     logprobs: Logprobs | None = None
     finish: Finish | None = None
+    start: Start | None = None  # on the first
+    decode_seconds: float = 0.0  # since the first
 
 
 @dataclass(frozen=True)
@@ -78,7 +104,23 @@ class EngineOptions:
     kernels: str | None = None  # a tier, or "reference"; by default LEYDEN_KERNELS, or else the fastest
     max_num_seqs: int = 16
     step_tokens: int = 512
-    state_bytes: int | None = None  # for all sequences together; by default, what the machine has left
+    state_bytes: int | None = None  # for running sequences and the cache; by default, what the machine has left
+    cache_bytes: int | None = None  # by default half of that; 0 turns the cache off
+    cache_dir: Path | None = None
+    cache_dir_bytes: int = 16 << 30
+
+
+@dataclass(frozen=True)
+class Load:
+    """What the engine is doing now, and has done since it started."""
+
+    running: int = 0
+    looking_ahead: int = 0
+    running_share: float = 0.0  # of the budget for state
+    cache_bytes: int = 0
+    preemptions: int = 0
+    computed_tokens: int = 0
+    look_ahead_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -87,6 +129,7 @@ class EngineInfo:
     threads: int
     vocab_size: int
     max_model_len: int
+    cache_bytes: int
 
     def check(self, prompt: Sequence[int]) -> None:
         if not prompt:

@@ -1,4 +1,4 @@
-"""The engine's own process: `python -m leyden.engine.worker SOCKET`. It ends when the socket closes."""
+"""The engine's own process: `python -m leyden.engine.worker SOCKET`. It saves and ends when the socket closes."""
 
 import pickle
 import selectors
@@ -8,8 +8,9 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from leyden.engine.channel import HEADER, Cancel, frame
+from leyden.engine.channel import HEADER, Cancel, frame, log_to_stderr
 from leyden.engine.engine import Engine
+from leyden.engine.types import LookAhead, Output, Request
 from leyden.errors import LeydenError
 
 
@@ -30,18 +31,25 @@ def _receive(connection: socket.socket) -> Any:
 def _serve(engine: Engine, connection: socket.socket) -> None:
     selector = selectors.DefaultSelector()
     selector.register(connection, selectors.EVENT_READ)
+
+    def report(outputs: list[Output]) -> None:
+        connection.sendall(frame((outputs, engine.load())))
+
     while True:
         while not engine.busy or selector.select(0):
-            message = _receive(connection)
-            if isinstance(message, Cancel):
-                engine.cancel(message.request)
-            else:
-                engine.submit(message)
-        if outputs := engine.step():
-            connection.sendall(frame(outputs))
+            match _receive(connection):
+                case Request() as new:
+                    engine.submit(new)
+                case LookAhead() as guess:
+                    engine.look_ahead(guess)
+                case Cancel(request):
+                    engine.cancel(request)
+                    report([])
+        report(engine.step())
 
 
 def main() -> None:
+    log_to_stderr()
     # A signal to the whole process group is the server's to act on.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -53,7 +61,9 @@ def main() -> None:
             connection.sendall(frame(error))
             return
         connection.sendall(frame(engine.info))
-        _serve(engine, connection)
+        with suppress(EOFError, ConnectionError):
+            _serve(engine, connection)
+        engine.close()
 
 
 if __name__ == "__main__":

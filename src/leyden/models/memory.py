@@ -12,6 +12,16 @@ def state_bytes(memory: int, mapped_bytes: int) -> int:
     return max(memory - mapped_bytes - ENGINE_BYTES, min(LEAST_STATE_BYTES, memory // 4))
 
 
+def with_cache(state: int, cache: int | None, memory: int) -> tuple[int, int]:
+    """The budget for all state, and the cache's part of it. Running sequences keep at least their half."""
+    if cache is None:
+        return state, state // 2
+    most = max(state, memory - ENGINE_BYTES)
+    if not 0 <= cache <= most:
+        raise LeydenError(f"A cache of {cache >> 20:,} MiB does not fit in this machine's {memory >> 20:,} MiB.")
+    return min(most, max(state, cache + state // 2)), cache
+
+
 def sequence_bytes(layout: StateLayout, tokens: int) -> int:
     return layout.slot_bytes + -(-tokens // PAGE_TOKENS) * layout.page_bytes
 

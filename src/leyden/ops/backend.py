@@ -11,6 +11,8 @@ from typing import Any, Protocol, TypeAlias
 from leyden.checkpoint.formats import Floats, Weight
 
 PAGE_TOKENS = 64
+# Saved state is keyed by this. Raise it with any change to the bits that a model computes or to their layout.
+ARITHMETIC_VERSION = 1
 
 # Each back end has its own types for these.
 Tensor: TypeAlias = Any
@@ -42,11 +44,15 @@ class Store(Protocol):
     def discard(self, block: int) -> None:
         """Give a block's memory back. Its content becomes undefined."""
 
+    def read(self, block: int) -> memoryview: ...
+
+    def write(self, block: int, data: memoryview) -> None: ...
+
 
 class Backend(Protocol):
     @property
     def name(self) -> str:
-        """Names the arithmetic: back ends of one name and build give the same bits."""
+        """Names the arithmetic: back ends of one name and ARITHMETIC_VERSION give the same bits."""
 
     # Preparing weights, state and a step's indices
 

@@ -35,7 +35,13 @@ class HostStore:
         return self._blocks[:, self._edges[index] : self._edges[index + 1]]
 
     def copy(self, source: int, target: int) -> None:
-        self._blocks[target] = self._blocks[source]
+        self.write(target, self.read(source))
+
+    def read(self, block: int) -> memoryview:
+        return memoryview(self._mapping)[block * self._size : (block + 1) * self._size]
+
+    def write(self, block: int, data: memoryview) -> None:
+        self.read(block)[:] = data
 
     def discard(self, block: int) -> None:
         begin = -(-block * self._size // mmap.PAGESIZE) * mmap.PAGESIZE

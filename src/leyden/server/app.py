@@ -12,6 +12,7 @@ from leyden.server.completions import CompletionFields, complete
 from leyden.server.fields import read_body
 from leyden.server.responses import Json, error_body, error_response
 from leyden.server.service import Service
+from leyden.server.tokenize import TokenizeFields, tokenize
 
 
 def create_app(service: Service) -> FastAPI:
@@ -47,5 +48,13 @@ def create_app(service: Service) -> FastAPI:
     @app.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
         return await chat(service, await read_body(request, ChatFields))
+
+    @app.post("/tokenize")
+    async def tokens(request: Request) -> Response:
+        return JSONResponse(await tokenize(service, await read_body(request, TokenizeFields)))
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(service.metrics.text(), media_type="text/plain; version=0.0.4; charset=utf-8")
 
     return app

@@ -1,32 +1,31 @@
 """POST /v1/chat/completions"""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+import itertools
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from fastapi import Response
 from pydantic import Field
 
-from leyden.chat.conversation import Conversation
-from leyden.chat.reply import Delta
+from leyden.chat.reply import Delta, Reply
 from leyden.engine.types import MAX_TOP_LOGPROBS
 from leyden.errors import RequestError
-from leyden.server.fields import GenerationFields
-from leyden.server.responses import Events, Eventual, Json
-from leyden.server.service import Generation, Service
+from leyden.server.fields import ConversationFields, GenerationFields
+from leyden.server.generation import Generation
+from leyden.server.responses import Json
+from leyden.server.service import Service
 
 
-class ChatFields(GenerationFields):
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = GenerationFields.unsupported | {
-        **dict.fromkeys(("tools", "functions", "documents", "chat_template_kwargs"), ([], {})),
-        **dict.fromkeys(("chat_template", "reasoning_effort", "thinking_token_budget"), ()),
-        **dict.fromkeys(("continue_final_message", "add_special_tokens"), (False,)),
+class ChatFields(GenerationFields, ConversationFields):
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
+        **GenerationFields.unsupported,
+        **ConversationFields.unsupported,
+        "add_special_tokens": (False,),
         "add_generation_prompt": (True,),
-        "tool_choice": ("auto", "none"),
     }
 
-    messages: list[Any]
+    messages: Any
     max_tokens: int | None = None
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
@@ -51,30 +50,36 @@ def _choice(service: Service, fields: ChatFields, deltas: Sequence[Delta]) -> Js
     return choice
 
 
+def _extras(reasoning: str | None, calls: list[Json]) -> Json:
+    """Clients read the reasoning under one name or the other."""
+    fields = {"reasoning_content": reasoning, "reasoning": reasoning, "tool_calls": calls}
+    return {name: value for name, value in fields.items() if value}
+
+
 async def chat(service: Service, fields: ChatFields) -> Response:
     service.check_model(fields.model)
     if fields.top_logprobs and not fields.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
     max_tokens = fields.max_completion_tokens or fields.max_tokens
     sampling = fields.sampling(max_tokens, fields.top_logprobs if fields.logprobs else None)
-    prompt = await asyncio.to_thread(lambda: service.prompter.chat(Conversation.parse(messages=fields.messages)))
-    generation = Generation(service, [prompt], sampling, fields.stop)
+    prompt = await asyncio.to_thread(lambda: service.prompter.chat(fields.conversation(), fields.cache_salt))
+    generation = Generation(service, fields, [prompt], sampling)
     envelope = service.envelope("chatcmpl", "chat.completion.chunk" if fields.stream else "chat.completion")
     prompt_ids = {"prompt_token_ids": prompt.ids} if fields.return_token_ids else {}
+    call_numbers = itertools.count()
 
-    async def whole() -> Json:
-        (deltas,) = await generation.collect()
-        message = {"role": "assistant", "content": "".join(delta.text for delta in deltas)}
-        choice = _choice(service, fields, deltas) | {"message": message}
-        return envelope | prompt_ids | {"choices": [choice]} | generation.summary()
+    def whole(_: int, reply: Reply) -> Json:
+        said = reply.message()
+        message = {"role": "assistant", "content": said.content or (None if said.tool_calls else "")}
+        calls = [call.for_client() for call in said.tool_calls or ()]
+        return _choice(service, fields, reply.deltas) | {"message": message | _extras(said.reasoning_content, calls)}
 
-    async def chunks() -> AsyncGenerator[Json, None]:
-        opening = {"index": 0, "delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        yield envelope | prompt_ids | {"choices": [opening]}
-        async with aclosing(generation.deltas()) as deltas:
-            async for _, delta in deltas:
-                yield envelope | {"choices": [_choice(service, fields, [delta]) | {"delta": {"content": delta.text}}]}
-        if fields.stream_options.include_usage:
-            yield envelope | {"choices": []} | generation.summary()
+    def chunk(_: int, delta: Delta) -> Json:
+        calls = [{"index": next(call_numbers)} | call for call in delta.tool_calls]
+        content = {"content": delta.text} if delta.text else {}
+        return _choice(service, fields, [delta]) | {"delta": content | _extras(delta.reasoning, calls)}
 
-    return Events(chunks()) if fields.stream else Eventual(whole())
+    if not fields.stream:
+        return generation.whole(envelope | prompt_ids, whole)
+    opening = {"index": 0, "delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+    return generation.streamed(envelope, chunk, prompt_ids | {"choices": [opening]})

@@ -1,8 +1,7 @@
 """POST /v1/completions"""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from collections.abc import Sequence
 from typing import ClassVar
 
 from fastapi import Response
@@ -10,8 +9,9 @@ from pydantic import Field, field_validator
 
 from leyden.chat.reply import Delta
 from leyden.server.fields import GenerationFields
-from leyden.server.responses import Events, Eventual, Json
-from leyden.server.service import Generation, Service
+from leyden.server.generation import Generation
+from leyden.server.responses import Json
+from leyden.server.service import Service
 
 MAX_PROMPTS = 128
 
@@ -75,20 +75,12 @@ class _Choice:
 async def complete(service: Service, fields: CompletionFields) -> Response:
     service.check_model(fields.model)
     sampling = fields.sampling(fields.max_tokens, fields.logprobs)
-    prompts = [await asyncio.to_thread(service.prompter.raw, raw, fields.add_special_tokens) for raw in fields.prompt]
-    generation = Generation(service, prompts, sampling, fields.stop)
+    prompts = await asyncio.to_thread(
+        lambda: [service.prompter.raw(raw, fields.add_special_tokens, fields.cache_salt) for raw in fields.prompt]
+    )
+    generation = Generation(service, fields, prompts, sampling)
     choices = [_Choice(service, fields, index, prompt.ids) for index, prompt in enumerate(prompts)]
     envelope = service.envelope("cmpl", "text_completion")
-
-    async def whole() -> Json:
-        formatted = [choice.format(reply) for choice, reply in zip(choices, await generation.collect(), strict=True)]
-        return envelope | {"choices": formatted} | generation.summary()
-
-    async def chunks() -> AsyncGenerator[Json, None]:
-        async with aclosing(generation.deltas()) as deltas:
-            async for index, delta in deltas:
-                yield envelope | {"choices": [choices[index].format([delta])]}
-        if fields.stream_options.include_usage:
-            yield envelope | {"choices": []} | generation.summary()
-
-    return Events(chunks()) if fields.stream else Eventual(whole())
+    if fields.stream:
+        return generation.streamed(envelope, lambda index, delta: choices[index].format([delta]))
+    return generation.whole(envelope, lambda index, reply: choices[index].format(reply.deltas))

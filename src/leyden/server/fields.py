@@ -1,17 +1,19 @@
-"""Reading a request's body, and the fields that both completion routes share."""
+"""Reading a request's body, and the fields that routes share."""
 
 import json
+import time
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from fastapi import HTTPException, Request
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, field_validator, model_validator
 
-from leyden.chat.conversation import request_error
+from leyden.chat.conversation import Conversation, request_error
 from leyden.engine.types import Sampling
 from leyden.errors import RequestError
 
 MAX_BODY_BYTES = 32 << 20
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+MAX_SALT_LENGTH = 1024
 
 Body = TypeVar("Body", bound=BaseModel)
 
@@ -37,6 +39,12 @@ class Fields(BaseModel):
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}  # each with the values that ask for nothing
 
     model: str | None = None
+    cache_salt: str = Field("", max_length=MAX_SALT_LENGTH)
+    _arrived: float = PrivateAttr(default_factory=time.monotonic)
+
+    @property
+    def arrived(self) -> float:
+        return self._arrived
 
     @model_validator(mode="before")
     @classmethod
@@ -48,6 +56,27 @@ class Fields(BaseModel):
             if name in given and given[name] not in harmless:
                 raise RequestError(f"{name} is not supported with the value {json.dumps(given[name])[:60]}.", name)
         return given
+
+
+class ConversationFields(Fields):
+    """`Conversation` checks these, away from the event loop."""
+
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
+        **dict.fromkeys(("functions", "documents"), ([],)),
+        **dict.fromkeys(("chat_template", "reasoning_effort", "thinking_token_budget"), ()),
+        "continue_final_message": (False,),
+        "include_reasoning": (True,),
+        "parallel_tool_calls": (True,),
+        "tool_choice": ("auto", "none"),
+    }
+
+    messages: Any = None
+    tools: Any = []
+    tool_choice: Any = "auto"
+    chat_template_kwargs: Any = {}
+
+    def conversation(self) -> Conversation:
+        return Conversation.parse(**{name: getattr(self, name) for name in Conversation.model_fields})
 
 
 class StreamOptions(BaseModel):

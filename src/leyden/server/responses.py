@@ -2,20 +2,21 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Coroutine
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from contextlib import AbstractContextManager, aclosing
 from typing import Any, TypeAlias
 
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from leyden.errors import LeydenError, RequestError
+from leyden.errors import LeydenError, OverloadedError, RequestError
 
 Json: TypeAlias = dict[str, Any]
+RETRY_SECONDS = 5
 
 
 def error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> Json:
-    kind = "invalid_request_error" if status < 500 else "server_error"
+    kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
@@ -23,6 +24,8 @@ def error_response(error: LeydenError) -> JSONResponse:
     if isinstance(error, RequestError):
         status = 404 if error.code == "model_not_found" else 400
         return JSONResponse(error_body(status, str(error), error.param, error.code), status)
+    if isinstance(error, OverloadedError):
+        return JSONResponse(error_body(429, str(error), code="queue_full"), 429, {"Retry-After": str(RETRY_SECONDS)})
     return JSONResponse(error_body(500, str(error)), 500)
 
 
@@ -43,26 +46,24 @@ async def _while_connected(work: Coroutine[Any, Any, None], receive: Receive) ->
 
 
 class Eventual(Response):
-    """One JSON object, once it is ready."""
+    """One JSON object, once it is ready. `place` is held for as long as the work goes on."""
 
-    def __init__(self, answer: Coroutine[Any, Any, Json]) -> None:
+    def __init__(self, answer: Callable[[], Coroutine[Any, Any, Json]], place: AbstractContextManager[None]) -> None:
         super().__init__()
-        self._answer = answer
+        self._answer, self._place = answer, place
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def respond() -> None:
-            try:
-                response = JSONResponse(await self._answer)
-            except LeydenError as error:
-                response = error_response(error)
-            await response(scope, receive, send)
+            with self._place:
+                answer = await self._answer()
+            await JSONResponse(answer)(scope, receive, send)
 
         await _while_connected(respond(), receive)
 
 
 class Events(StreamingResponse):
-    def __init__(self, events: AsyncGenerator[Json, None]) -> None:
-        self._lines = self._format(events)
+    def __init__(self, events: AsyncGenerator[Json, None], place: AbstractContextManager[None]) -> None:
+        self._lines, self._place = self._format(events), place
         super().__init__(self._lines, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
 
     @staticmethod
@@ -77,5 +78,6 @@ class Events(StreamingResponse):
         yield "data: [DONE]\n\n"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._lines):
-            await _while_connected(self.stream_response(send), receive)
+        with self._place:
+            async with aclosing(self._lines):
+                await _while_connected(self.stream_response(send), receive)

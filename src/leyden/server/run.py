@@ -33,9 +33,9 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(listener: socket.socket, folder: Path, name: str, options: EngineOptions) -> None:
+def serve(listener: socket.socket, folder: Path, name: str, options: EngineOptions, max_queue: int) -> None:
     with closing(EngineProcess(folder, options)) as engine:
-        service = Service(name, Prompter(folder), engine)  # while the engine loads
+        service = Service(name, Prompter(folder), engine, options.max_num_seqs + max_queue)  # while the engine loads
         asyncio.run(_serve(listener, service))
     if engine.failure:
         raise EngineError(engine.failure)
@@ -58,8 +58,9 @@ async def _serve(listener: socket.socket, service: Service) -> None:
 
     info, (host, port, *_) = service.engine.info, listener.getsockname()
     log.info(
-        "Serving %s at http://%s:%d (%s kernels, %d threads, a context of %s tokens)",
-        service.name, f"[{host}]" if ":" in host else host, port, info.kernels, info.threads, f"{info.max_model_len:,}",
+        "Serving %s at http://%s:%d (%s kernels, %d threads, a context of %s tokens, a cache of %s MiB)",
+        service.name, f"[{host}]" if ":" in host else host, port, info.kernels, info.threads,
+        f"{info.max_model_len:,}", f"{info.cache_bytes >> 20:,}",
     )  # fmt: skip
     await server.serve([listener])
     engine.cancel()

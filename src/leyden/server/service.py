@@ -1,30 +1,56 @@
-"""What the routes share: the served model, and running prompts through it."""
+"""What the routes share: the served model, its engine and its queue."""
 
 import asyncio
 import itertools
 import time
 import uuid
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+from leyden.chat.conversation import Message
 from leyden.chat.prompts import Prompt, Prompter
-from leyden.chat.reply import Delta, Reply
 from leyden.engine.process import EngineProcess
-from leyden.engine.types import Sampling
-from leyden.errors import RequestError
+from leyden.errors import OverloadedError, RequestError
+from leyden.server.metrics import Metrics
 from leyden.server.responses import Json
 
 
 class Service:
-    def __init__(self, name: str, prompter: Prompter, engine: EngineProcess) -> None:
-        self.name, self.prompter, self.engine = name, prompter, engine
+    def __init__(self, name: str, prompter: Prompter, engine: EngineProcess, capacity: int) -> None:
+        self.name, self.prompter, self.engine, self._capacity = name, prompter, engine, capacity
+        self.metrics = Metrics(name, engine)
         self.started = int(time.time())
         self.request_ids = itertools.count()
+        self._guessing: set[asyncio.Task[None]] = set()
 
     def check_model(self, name: str | None) -> None:
         if name and name != self.name:
             message = f"The model {name[:200]!r} is not served here; this server has {self.name!r}."
             raise RequestError(message, "model", "model_not_found")
+
+    @contextmanager
+    def admission(self, count: int) -> Iterator[None]:
+        """Places for `count` sequences, running or waiting."""
+        if count > self._capacity:
+            raise RequestError(f"{count} prompts are more than the {self._capacity} that the queue holds.", "prompt")
+        if self.metrics.admitted + count > self._capacity:
+            self.metrics.rejected.inc()
+            raise OverloadedError(f"The queue is full: {self.metrics.admitted} requests are running or waiting.")
+        self.metrics.admitted += count
+        try:
+            yield
+        finally:
+            self.metrics.admitted -= count
+
+    def look_ahead(self, prompt: Prompt, reply: Message) -> None:
+        """Returns at once."""
+
+        async def guess() -> None:
+            self.engine.look_ahead(await asyncio.to_thread(self.prompter.look_ahead, prompt, reply))
+
+        if self.engine.info.cache_bytes:
+            self._guessing.add(task := asyncio.create_task(guess()))
+            task.add_done_callback(self._guessing.discard)
 
     def envelope(self, prefix: str, kind: str) -> Json:
         return {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": self.name}
@@ -34,53 +60,3 @@ class Service:
 
     def token_text(self, token: int) -> str:
         return self.token_bytes(token).decode(errors="replace")
-
-
-class Generation:
-    """The replies to one HTTP request's prompts, which run side by side."""
-
-    def __init__(self, service: Service, prompts: Sequence[Prompt], sampling: Sampling, stops: Sequence[str]) -> None:
-        for prompt in prompts:
-            service.engine.info.check(prompt.ids)
-        self._service, self.prompts, self._sampling, self._stops = service, prompts, sampling, stops
-        self._generated = 0
-
-    async def deltas(self) -> AsyncGenerator[tuple[int, Delta], None]:
-        """Each with the index of its prompt. Closing the generator stops the work."""
-        queue: asyncio.Queue[tuple[int, Delta] | Exception] = asyncio.Queue()
-        tasks = [asyncio.create_task(self._run(index, queue)) for index in range(len(self.prompts))]
-        try:
-            unfinished = len(tasks)
-            while unfinished:
-                item = await queue.get()
-                if isinstance(item, Exception):
-                    raise item
-                self._generated += 1
-                unfinished -= item[1].finish_reason is not None
-                yield item
-        finally:
-            for task in tasks:
-                task.cancel()
-
-    async def collect(self) -> list[list[Delta]]:
-        replies: list[list[Delta]] = [[] for _ in self.prompts]
-        async with aclosing(self.deltas()) as deltas:
-            async for index, delta in deltas:
-                replies[index].append(delta)
-        return replies
-
-    def summary(self) -> Json:
-        read = sum(len(prompt.ids) for prompt in self.prompts)
-        usage = {"prompt_tokens": read, "completion_tokens": self._generated, "total_tokens": read + self._generated}
-        return {"usage": usage}
-
-    async def _run(self, index: int, queue: asyncio.Queue[tuple[int, Delta] | Exception]) -> None:
-        service, prompt = self._service, self.prompts[index]
-        try:
-            reply = Reply(service.prompter.tokenizer, prompt, self._stops)
-            request = prompt.request(next(service.request_ids), self._sampling)
-            async with aclosing(service.engine.generate(request)) as tokens:
-                while not reply.finished:
-                    queue.put_nowait((index, reply.add(await anext(tokens))))
-        except Exception as error:
-            queue.put_nowait(error)

@@ -1,0 +1,34 @@
+"""The `leyden` command with an engine that says what a script tells it to, since random weights write noise.
+
+LEYDEN_BENCH_SCRIPT names a JSON list of replies, as token ids. A request's seed chooses its reply.
+Everything else is real: the model runs, a token is sampled, and only then is it replaced.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from leyden import cli
+from leyden.engine import engine, process, worker
+from leyden.engine.sampler import Sampler
+
+REPLIES = json.loads(Path(os.environ["LEYDEN_BENCH_SCRIPT"]).read_text())
+
+
+class ScriptedSampler(Sampler):
+    def __init__(self, sampling, defaults):
+        super().__init__(sampling, defaults)
+        self._script = iter(REPLIES[sampling.seed])
+
+    def draw(self, *arguments):
+        super().draw(*arguments)
+        return next(self._script)
+
+
+if sys.argv[1] == "serve":
+    process.WORKER = "benchmarks.scripted"
+    cli.main()
+else:
+    engine.Sampler = ScriptedSampler
+    worker.main()

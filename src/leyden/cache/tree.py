@@ -1,0 +1,176 @@
+"""A radix tree over token ids, whose nodes hold KV pages and recurrent snapshots.
+
+A node is a run of tokens. It is *live* if it holds their pages, and then so are its ancestors. The
+page in which a node starts also holds the positions before it, so along a path the deeper node's
+copy of a page wins. A node with a slot is a *resume point* at its end, and every live branch ends
+in one. Nodes that are not live only remember that their tokens were seen.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+from leyden.cache.blocks import Memory
+from leyden.cache.keys import ID_BYTES, shared_length
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    parent: "Node | None"
+    start: int
+    ids: bytes
+    children: dict[bytes, "Node"] = field(default_factory=dict)  # by first id
+    pages: list[int] = field(default_factory=list)
+    slot: int | None = None
+    used: int = 0  # the cache's clock
+    lost: int = 0  # the last position within it at which a resume point was given up
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.ids) // ID_BYTES
+
+    def upwards(self) -> Iterator["Node"]:
+        """Itself and its ancestors, short of the root."""
+        node = self
+        while node.parent is not None:
+            yield node
+            node = node.parent
+
+    def live_children(self) -> int:
+        return sum(bool(child.pages) for child in self.children.values())
+
+
+class Tree:
+    """Each salt has a root of its own, so that tenants share nothing."""
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self._roots: dict[str, Node] = {}
+        self._salts: dict[Node, str] = {}
+        self._page_holds: Counter[int] = Counter()
+        self.nodes: dict[Node, None] = {}  # ordered sets
+        self.points: dict[Node, None] = {}
+
+    @property
+    def used_bytes(self) -> int:
+        return self._memory.size(len(self._page_holds), len(self.points))
+
+    def walk(self, salt: str, key: bytes) -> tuple[list[Node], int]:
+        """The nodes that `key` enters, and how many of its ids are known. It may leave the last part-way."""
+        node, path = self._roots.get(salt), list[Node]()
+        while node and (node := node.children.get(key[node.end * ID_BYTES : (node.end + 1) * ID_BYTES])):
+            path.append(node)
+            if not key.startswith(node.ids, node.start * ID_BYTES):
+                return path, node.start + shared_length(node.ids, memoryview(key)[node.start * ID_BYTES :])
+        return path, path[-1].end if path else 0
+
+    def insert(self, salt: str, key: bytes) -> Node:
+        """The node that ends where `key` does."""
+        path, known = self.walk(salt, key)
+        if salt not in self._roots:
+            self._roots[salt] = root = Node(None, 0, b"")
+            self._salts[root] = salt
+        node = path[-1] if path else self._roots[salt]
+        if known < node.end:
+            node = self._split(node, known)
+        return node if known * ID_BYTES == len(key) else self._attach(Node(node, known, key[known * ID_BYTES :]))
+
+    def table(self, node: Node) -> list[int]:
+        """The pages of a live node's whole path."""
+        pages: list[int] = []
+        for step in reversed(list(node.upwards())):
+            pages[step.start // self._memory.page_tokens :] = step.pages
+        return pages
+
+    def origin(self, node: Node) -> tuple[str, bytes]:
+        """The salt and the key of a node's end."""
+        path = list(node.upwards())
+        assert path[-1].parent
+        return self._salts[path[-1].parent], b"".join(step.ids for step in reversed(path))
+
+    def add_point(self, node: Node, pages: Sequence[int], slot: int) -> None:
+        """Takes its own holds on the slot, and on whichever of a sequence's pages the path lacks."""
+        revived = list(takewhile(lambda step: not step.pages, node.upwards()))
+        for step in revived:
+            step.pages = self._hold(pages[step.start // self._memory.page_tokens : self._memory.pages_for(step.end)])
+            step.lost = 0
+        (node.slot,) = self._memory.slots.share([slot])
+        self.points[node] = None
+        for step in revived:
+            self._merge(step)
+
+    def drop_point(self, node: Node) -> None:
+        """Also lets go of the pages that led only here."""
+        assert node.slot is not None
+        self._memory.slots.release([node.slot])
+        del self.points[node]
+        useless = self.leading_only_to(node)
+        node.slot, node.lost = None, node.end
+        for step in useless:
+            self._release(step.pages)
+            step.pages = []
+        for loose in [*useless, useless[-1].parent] if useless else [node]:
+            self._merge(loose)
+
+    def leading_only_to(self, point: Node) -> list[Node]:
+        """The nodes whose pages are of no use without this resume point, deepest first."""
+        nodes: list[Node] = []
+        for node in point.upwards():
+            if node.live_children() > bool(nodes) or (nodes and node.slot is not None):
+                break
+            nodes.append(node)
+        return nodes
+
+    def forget(self, leaf: Node) -> None:
+        """Removes a node that is not live and has no children."""
+        parent = leaf.parent
+        assert parent
+        del parent.children[leaf.ids[:ID_BYTES]], self.nodes[leaf]
+        if parent in self._salts and not parent.children:
+            del self._roots[self._salts.pop(parent)]
+        self._merge(parent)
+
+    def _attach(self, node: Node) -> Node:
+        assert node.parent
+        node.parent.children[node.ids[:ID_BYTES]] = node
+        self.nodes[node] = None
+        return node
+
+    def _split(self, node: Node, position: int) -> Node:
+        """Gives a node's tokens before `position` to a new parent, which it returns."""
+        cut, first_page = (position - node.start) * ID_BYTES, node.start // self._memory.page_tokens
+        upper = self._attach(Node(node.parent, node.start, node.ids[:cut], used=node.used))
+        pages = node.pages
+        upper.pages = self._hold(pages[: self._memory.pages_for(position) - first_page])
+        node.pages = self._hold(pages[position // self._memory.page_tokens - first_page :])
+        self._release(pages)
+        if node.lost <= position:
+            upper.lost, node.lost = node.lost, 0
+        node.parent, node.start, node.ids = upper, position, node.ids[cut:]
+        self._attach(node)
+        return upper
+
+    def _merge(self, node: Node | None) -> None:
+        """Folds a node into its only child, if nothing sets them apart."""
+        if node is None or node.parent is None or node.slot is not None or len(node.children) != 1:
+            return
+        (child,) = node.children.values()
+        whole_pages = child.start // self._memory.page_tokens - node.start // self._memory.page_tokens
+        self._release(node.pages[whole_pages:])
+        child.pages = node.pages[:whole_pages] + child.pages
+        child.parent, child.start, child.ids = node.parent, node.start, node.ids + child.ids
+        child.lost = child.lost or node.lost
+        del self.nodes[node]
+        self._attach(child)
+
+    def _hold(self, pages: Sequence[int]) -> list[int]:
+        self._page_holds.update(pages)
+        return self._memory.pages.share(pages)
+
+    def _release(self, pages: Sequence[int]) -> None:
+        self._memory.pages.release(pages)
+        for page in pages:
+            self._page_holds[page] -= 1
+            if not self._page_holds[page]:
+                del self._page_holds[page]

@@ -1,0 +1,90 @@
+"""Prometheus metrics: under vLLM's names where the meaning is the same, and otherwise under Leyden's."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from leyden.engine.process import EngineProcess
+from leyden.engine.types import Start
+
+_SECONDS = [digit * 10.0**power for power in range(-2, 4) for digit in (1, 2.5, 5)]
+_TOKENS = [digit * 10**power for power in range(7) for digit in (1, 2, 5)]
+
+
+class Metrics(Collector):
+    def __init__(self, model: str, engine: EngineProcess) -> None:
+        self._model, self._engine, self._registry = model, engine, CollectorRegistry()
+        self.admitted = 0  # sequences, running or waiting
+        self._registry.register(self)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(name, meaning, ["model_name", *labels], registry=self._registry)
+
+        def histogram(name: str, meaning: str) -> Histogram:
+            buckets = _TOKENS if name.endswith("tokens") else _SECONDS
+            return Histogram(f"vllm:{name}", meaning, ["model_name"], registry=self._registry, buckets=buckets).labels(
+                model
+            )
+
+        self._prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens, cached or not").labels(model)
+        self._generated = counter("vllm:generation_tokens", "Tokens generated").labels(model)
+        self._queries = counter("vllm:prefix_cache_queries", "Prompt tokens looked up").labels(model)
+        self._hits = counter("vllm:prefix_cache_hits", "Prompt tokens found cached").labels(model)
+        self._successes = counter("vllm:request_success", "Replies finished", "finished_reason")
+        self._misses = counter("leyden:cache_misses", "Prompts that missed the cache", "reason")
+        self.rejected = counter("leyden:requests_rejected", "Requests refused with 429").labels(model)
+        for reason in ("stop", "length"):
+            self._successes.labels(model, reason)
+        self._first_token = histogram("time_to_first_token_seconds", "From arrival to the first token")
+        self._between_tokens = histogram("inter_token_latency_seconds", "Between two tokens of a reply")
+        self._whole = histogram("e2e_request_latency_seconds", "From arrival to the last token")
+        self._queue = histogram("request_queue_time_seconds", "Waiting for the first step")
+        self._prefill = histogram("request_prefill_time_seconds", "From the first step to the first token")
+        self._decode = histogram("request_decode_time_seconds", "From the first token to the last")
+        self._prompt_sizes = histogram("request_prompt_tokens", "Tokens in a prompt")
+        self._reply_sizes = histogram("request_generation_tokens", "Tokens in a reply")
+
+    def first_token(self, prompt_tokens: int, start: Start, seconds: float) -> None:
+        self._generated.inc()
+        self._prompt_tokens.inc(prompt_tokens)
+        self._queries.inc(prompt_tokens)
+        self._hits.inc(start.cached_tokens)
+        self._first_token.observe(seconds)
+        self._queue.observe(start.queue_seconds)
+        self._prefill.observe(start.prompt_seconds)
+        if start.miss:
+            self._misses.labels(self._model, start.miss.reason).inc()
+
+    def next_token(self, seconds: float) -> None:
+        self._generated.inc()
+        self._between_tokens.observe(seconds)
+
+    def finished(
+        self, reason: str, prompt_tokens: int, reply_tokens: int, decode_seconds: float, seconds: float
+    ) -> None:
+        self._successes.labels(self._model, "length" if reason == "length" else "stop").inc()
+        self._prompt_sizes.observe(prompt_tokens)
+        self._reply_sizes.observe(reply_tokens)
+        self._decode.observe(decode_seconds)
+        self._whole.observe(seconds)
+
+    def collect(self) -> Iterator[Metric]:
+        load, gauge, counter = self._engine.load, GaugeMetricFamily, CounterMetricFamily
+        for kind, name, meaning, value in (
+            (gauge, "vllm:num_requests_running", "Sequences in the batch", load.running),
+            (gauge, "vllm:num_requests_waiting", "Sequences waiting", max(0, self.admitted - load.running)),
+            (gauge, "vllm:kv_cache_usage_perc", "Share of state memory that is running, 0 to 1", load.running_share),
+            (counter, "vllm:num_preemptions", "Sequences put back for want of memory", load.preemptions),
+            (gauge, "leyden:cache_bytes", "State that the prefix cache holds", load.cache_bytes),
+            (gauge, "leyden:look_aheads", "Histories still to be computed while idle", load.looking_ahead),
+            (counter, "leyden:computed_tokens", "Tokens run through the model", load.computed_tokens),
+            (counter, "leyden:look_ahead_tokens", "Of those, the ones run while idle", load.look_ahead_tokens),
+        ):
+            family = kind(name, meaning, labels=["model_name"])
+            family.add_metric([self._model], value)
+            yield family
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)

@@ -1,0 +1,109 @@
+"""Whatever the schedule, a request gets the tokens and logprobs that it gets alone on a fresh engine."""
+
+import dataclasses
+import os
+import random
+import shutil
+from collections import Counter
+
+import pytest
+
+from leyden.engine.engine import Engine
+from leyden.engine.types import EngineOptions, LookAhead, Request, Sampling
+
+LONGEST = 448
+
+
+def alone(engine, request):
+    engine.submit(request)
+    outputs = []
+    while engine.busy:
+        outputs += engine.step()
+    return outputs
+
+
+def bits(outputs):
+    return [(output.id, output.logprobs, output.finish) for output in outputs]
+
+
+def related_requests(rng, cold):
+    """Prompts that repeat, extend and branch off one another, with their answers from a cold engine."""
+    known, cases = [rng.choices(range(2, 250), k=280)], []
+    for id in range(14):
+        start = rng.choice(known)[: rng.choice([rng.randrange(LONGEST), LONGEST])]
+        prompt = (start + rng.choices(range(2, 250), k=rng.choice([0, 1, 30])))[: LONGEST - 70] or [5]
+        sampling = Sampling(
+            temperature=rng.choice([0, 1]), top_p=0.9, seed=id, max_tokens=rng.randint(1, 70), logprobs=3
+        )
+        request = Request(id, prompt, sampling, hints=rng.sample(range(LONGEST), 2))
+        cases.append((request, alone(cold, request)))
+        known += [prompt, prompt + [output.id for output in cases[-1][1]]]
+    return cases
+
+
+def play(rng, engine, cases, seen):
+    pending, outputs = rng.sample(cases, len(cases)), {request.id: [] for request, _ in cases}
+    rate = rng.choice([0.02, 0.2, 0.9])
+    while pending or engine.busy:
+        while pending and rng.random() < rate:
+            request = pending.pop()[0]
+            engine.submit(request)
+            engine.submit(dataclasses.replace(rng.choice(cases)[0], id=-1))  # company, which will leave
+            engine.look_ahead(LookAhead([rng.choice(cases)[0].prompt[: rng.randint(1, LONGEST)]]))
+        if rng.random() < 0.1:
+            engine.cancel(-1)
+        batch = engine.step()
+        seen["batched"] += len(batch) > 1
+        for output in batch:
+            outputs.get(output.request, []).append(output)
+    for request, expected in cases:
+        assert bits(outputs[request.id]) == bits(expected)
+        seen["cached"] += outputs[request.id][0].start.cached_tokens > 0
+    seen["preempted"] += engine.load().preemptions
+    seen["looked ahead"] += engine.load().look_ahead_tokens
+
+
+@pytest.mark.parametrize(("model", "seeds"), [("hybrid", 8), ("llama", 8), ("tiny_nvfp4", 2)])
+def test_random_schedules_never_change_a_bit(request, tmp_path, model, seeds):
+    folder, seen = request.getfixturevalue(model), Counter()
+    cold = Engine(folder, EngineOptions(threads=1, cache_bytes=0))
+    one_sequence = cold.memory.size(cold.memory.pages_for(LONGEST), 1)
+    for seed in range(seeds):
+        rng = random.Random(seed)
+        cases = related_requests(rng, cold)
+        tight = [cold.memory.size(rng.randint(7, 11), 2), rng.choice([one_sequence, cold.memory.size(10, 2)])]
+        for life, budget in enumerate([50 * one_sequence, *tight]):  # each a restart on the same folder
+            options = EngineOptions(
+                threads=rng.choice([1, 2]),
+                max_model_len=LONGEST,
+                max_num_seqs=rng.choice([3, 16]),
+                step_tokens=rng.choice([5, 37, 64, 512]),
+                state_bytes=budget,
+                cache_bytes=int(one_sequence * (rng.choice([0.7, 3, 40]) if life else 40)),
+                cache_dir=tmp_path / str(seed) if life < 2 else None,
+            )
+            engine = Engine(folder, options)
+            first = alone(engine, cases[0][0])
+            assert bits(first) == bits(cases[0][1])
+            seen["restored"] += first[0].start.cached_tokens > 0
+            play(rng, engine, cases, seen)
+            engine.close()
+    assert set(+seen) == {"batched", "cached", "preempted", "looked ahead", "restored"}
+
+
+def test_state_saved_from_other_weights_or_kernels_is_not_used(hybrid, tmp_path):
+    folder = shutil.copytree(hybrid, tmp_path / "model")
+
+    def cached(**options):
+        engine = Engine(folder, EngineOptions(cache_dir=tmp_path / "state", **options))
+        return alone(engine, Request(0, range(100), Sampling(max_tokens=1)))[0].start.cached_tokens
+
+    assert [cached(), cached(), cached(kernels="reference")] == [0, 99, 0]
+    weights = folder / "model.safetensors"
+    status = weights.stat()
+    weights.write_bytes(weights.read_bytes()[:-3000] + bytes(3000))
+    os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert cached() == 0
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace('"routed_scaling_factor": 2.5', '"routed_scaling_factor": 2'))
+    assert [cached(), cached()] == [0, 99]
