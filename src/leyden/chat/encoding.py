@@ -25,6 +25,10 @@ def checked(text: str) -> str:
     return text
 
 
+def _literally(found: re.Match[str]) -> str:
+    return found[0][0] + _LITERAL + found[0][1:]
+
+
 def _any_of(words: Iterable[str]) -> str:
     """A pattern for the longest of `words`, shaped as a trie: a list of 1,000 would be tried one by one."""
     rests: dict[str, list[str]] = {}
@@ -47,7 +51,7 @@ class Encoder:
         """JSON data in which special tokens' spellings, and with `tags` those like <think>, will stay text."""
         if isinstance(value, str):
             pattern = self._controls if tags else self._specials
-            return pattern.sub(lambda found: found[0][0] + _LITERAL + found[0][1:], checked(value))
+            return pattern.sub(_literally, value if value.isascii() else checked(value))
         if isinstance(value, dict):
             return {self.as_text(key, tags=tags): self.as_text(item, tags=tags) for key, item in value.items()}
         return [self.as_text(item, tags=tags) for item in value] if isinstance(value, list) else value

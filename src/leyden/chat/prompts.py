@@ -94,7 +94,7 @@ class Prompter:
         except RequestError:
             return None
         controls = set(self.tokenizer.control_ids.values())
-        piece = sum(token in controls for token in prompt.ids[: position + 1])
+        piece = sum(map(controls.__contains__, prompt.ids[: position + 1]))
         # A message reaches to the end of its turn, or only of its piece if another shares the turn.
         ends: list[int] = []
         open_turn = False

@@ -8,10 +8,14 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from leyden.checkpoint.tokenizer import read_chat_template, read_named_tokens
 from leyden.errors import CheckpointError, RequestError
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_VARIABLES = frozenset(("index", "index0", "first", "last", "previtem", "nextitem"))
 
 
 class _Generation(Extension):
@@ -22,6 +26,17 @@ class _Generation(Extension):
     def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """The same verdicts, reached sooner: a long history makes a template look up thousands of attributes."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in _LOOP_VARIABLES:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -40,9 +55,7 @@ class ChatTemplate:
         if (found := read_chat_template(folder)) is None:
             return
         source, path = found
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
-        )
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _raise_exception
         environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)

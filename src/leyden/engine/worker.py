@@ -1,5 +1,6 @@
 """The engine's own process: `python -m leyden.engine.worker SOCKET`. It saves and ends when the socket closes."""
 
+import gc
 import pickle
 import selectors
 import signal
@@ -61,6 +62,7 @@ def main() -> None:
             connection.sendall(frame(error))
             return
         connection.sendall(frame(engine.info))
+        gc.freeze()  # the model's thousands of objects stay for good
         with suppress(EOFError, ConnectionError):
             _serve(engine, connection)
         engine.close()

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
 
 from fastapi import Response
@@ -54,7 +54,7 @@ class Generation:
             choices = [choice(index, run.reply) for index, run in enumerate(self._runs)]
             return envelope | {"choices": choices, "usage": self._usage()} | self._account()
 
-        return Eventual(answer, self._service.admission(len(self._runs)))
+        return Eventual(answer, self._place())
 
     def streamed(self, envelope: Json, choice: Callable[[int, Delta], Json], opening: Json | None = None) -> Response:
         async def chunks() -> AsyncGenerator[Json, None]:
@@ -68,7 +68,17 @@ class Generation:
             if self._fields.stream_options.include_usage:
                 yield envelope | {"choices": [], "usage": self._usage()} | self._account()
 
-        return Events(chunks(), self._service.admission(len(self._runs)))
+        return Events(chunks(), self._place())
+
+    @contextmanager
+    def _place(self) -> Iterator[None]:
+        """Held until the response is sent. Rendering a look-ahead any earlier would delay it."""
+        with self._service.admission(len(self._runs)):
+            try:
+                yield
+            finally:
+                if (run := self._runs[0]).prompt.conversation and run.reply.finished:
+                    self._service.look_ahead(run.prompt, run.reply.message())
 
     def _usage(self) -> Json:
         read = sum(len(run.prompt.ids) for run in self._runs)
@@ -130,8 +140,6 @@ class Generation:
             outcome = delta.finish_reason or outcome
             seconds = time.monotonic() - self._fields.arrived
             metrics.finished(outcome, size, len(run.reply.deltas), run.decode_seconds, seconds)
-            if run.prompt.conversation:
-                service.look_ahead(run.prompt, run.reply.message())
             emit(delta)
         except Exception:
             outcome = "failed"

@@ -55,8 +55,7 @@ class Eventual(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def respond() -> None:
             with self._place:
-                answer = await self._answer()
-            await JSONResponse(answer)(scope, receive, send)
+                await JSONResponse(await self._answer())(scope, receive, send)
 
         await _while_connected(respond(), receive)
 

@@ -1,6 +1,7 @@
 """The server's life: bind, load, serve, and stop together with the engine."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -62,5 +63,6 @@ async def _serve(listener: socket.socket, service: Service) -> None:
         service.name, f"[{host}]" if ":" in host else host, port, info.kernels, info.threads,
         f"{info.max_model_len:,}", f"{info.cache_bytes >> 20:,}",
     )  # fmt: skip
+    gc.freeze()  # or each full collection walks every imported module, in the middle of a request
     await server.serve([listener])
     engine.cancel()
