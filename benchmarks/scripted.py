@@ -10,15 +10,15 @@ import sys
 from pathlib import Path
 
 from leyden import cli
-from leyden.engine import engine, process, worker
+from leyden.engine import job, process, worker
 from leyden.engine.sampler import Sampler
 
 REPLIES = json.loads(Path(os.environ["LEYDEN_BENCH_SCRIPT"]).read_text())
 
 
 class ScriptedSampler(Sampler):
-    def __init__(self, sampling, defaults):
-        super().__init__(sampling, defaults)
+    def __init__(self, sampling, *others):
+        super().__init__(sampling, *others)
         self._script = iter(REPLIES[sampling.seed])
 
     def draw(self, *arguments):
@@ -30,5 +30,5 @@ if sys.argv[1] == "serve":
     process.WORKER = "benchmarks.scripted"
     cli.main()
 else:
-    engine.Sampler = ScriptedSampler
+    job.Sampler = ScriptedSampler
     worker.main()

@@ -1,5 +1,6 @@
 """Ways to run Leyden from a test."""
 
+import json
 import operator
 import re
 import subprocess
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 from itertools import takewhile
 from types import SimpleNamespace
 
+import anthropic
 import httpx
 import numpy as np
 import openai
@@ -27,7 +29,7 @@ def logits(folder, tokens, chunks=None, **options):
     pages, parts, position = range(-(-len(tokens) // PAGE_TOKENS)), [], 0
     for count in chunks or [len(tokens)]:
         segment = Segment(count, position, 0, pages)
-        parts.append(runner.step(tokens[position : position + count], [segment], range(count)))
+        parts.append(runner.logits(runner.forward(tokens[position : position + count], [segment]), range(count)))
         position += count
     return np.concatenate(parts)
 
@@ -63,12 +65,18 @@ def server(folder, log, *flags):
         with (
             httpx.Client(base_url=found[0], timeout=120, trust_env=False) as http,
             openai.OpenAI(base_url=found[0] + "/v1", api_key="none", max_retries=0) as sdk,
+            anthropic.Anthropic(base_url=found[0], api_key="none", max_retries=0) as claude,
         ):
-            yield SimpleNamespace(url=found[0], http=http, sdk=sdk, process=process, log=log)
+            yield SimpleNamespace(url=found[0], http=http, sdk=sdk, anthropic=claude, process=process, log=log)
     finally:
         process.terminate()
         process.wait(90)
     assert "Traceback" not in log.read_text()
+
+
+def events(lines):
+    """The JSON events of a stream."""
+    return (json.loads(line.removeprefix("data: ")) for line in lines if line.startswith("data: {"))
 
 
 def metrics(api):

@@ -17,6 +17,12 @@ class RequestError(LeydenError):
         self.param, self.code = param, code
 
 
+def too_long(tokens: int, most: int, remark: str) -> RequestError:
+    """Clients know an overflow by this code or by these words, and then compact their history."""
+    message = f"prompt is too long: {tokens} tokens > {most} maximum ({remark})."
+    return RequestError(message, "prompt", "context_length_exceeded")
+
+
 class OverloadedError(LeydenError):
     """Too many requests are waiting. The same request may succeed later."""
 

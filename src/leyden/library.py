@@ -14,7 +14,6 @@ from leyden.chat.reply import Delta, Reply
 from leyden.engine.engine import Engine
 from leyden.engine.runner import find_model
 from leyden.engine.types import EngineOptions, Failure, Output, Sampling
-from leyden.errors import EngineError
 
 __all__ = ["LLM", "Delta", "Sampling"]
 
@@ -69,8 +68,8 @@ class LLM:
         return self._start(self._prompter.raw(raw), sampling)
 
     def _start(self, prompt: Prompt, sampling: Sampling | None) -> Generator[Delta, None, None]:
-        self._engine.info.check(prompt.ids)
-        return self._generate(prompt, sampling or Sampling())
+        self._engine.info.check(prompt.ids, sampling := sampling or Sampling())
+        return self._generate(prompt, sampling)
 
     def _generate(self, prompt: Prompt, sampling: Sampling) -> Generator[Delta, None, None]:
         reply = Reply(self._prompter.tokenizer, prompt)
@@ -79,10 +78,10 @@ class LLM:
             self._engine.submit(request)
             self._outputs[request.id] = deque()
         try:
-            while not reply.finished:
+            while not reply.finish:
                 output = self._next(request.id)
                 if isinstance(output, Failure):
-                    raise EngineError(output.message)
+                    raise output.error()
                 yield reply.add(output)
         finally:
             self._abandoned.append(request.id)  # no lock here: the garbage collector may close a generator

@@ -1,29 +1,41 @@
 import json
 import random
+import re
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from leyden.chat.arguments import typed
+from leyden.chat.arguments import allowed_types, typed
+from leyden.chat.conversation import Conversation
+from leyden.chat.events import Arguments, CallEnd, Reasoning, Text
 from leyden.chat.parser import Parser
+from leyden.chat.prompts import Prompter
 from leyden.chat.stops import StopStrings
 
 TOOLS = {"f": {"properties": {"a": {"type": "string"}}}}
 
 
-def call(value):
-    return f"<tool_call>\n<function=f>\n<parameter=a>\n{value}\n</parameter>\n</function>\n</tool_call>"
+def call(value, name="f"):
+    return f"<tool_call>\n<function={name}>\n<parameter=a>\n{value}\n</parameter>\n</function>\n</tool_call>"
 
 
-def parse(pieces, thinking=False, tools=TOOLS, ended="stop", stops=()):
-    finder = StopStrings(stops)
-    parser, parts = Parser(thinking, tools, finder), []
+def called(value):
+    return {"name": "f", "arguments": {"a": value}}
+
+
+def events_of(pieces, thinking=False, tools=TOOLS, ended="stop", stops=(), **options):
+    parser, events = Parser("</think>" if thinking else None, tools, StopStrings(stops), **options), []
     for n, piece in enumerate(pieces, 1):
-        if not finder.stopped:
-            parts.append(parser.feed(piece, ended if n == len(pieces) else None))
-    calls = [dict(call.function) for part in parts for call in part.calls]
-    return "".join(part.reasoning for part in parts), "".join(part.content for part in parts), calls
+        if not parser.stopped:
+            events += parser.feed(piece, ended if n == len(pieces) else None)
+    return events
+
+
+def parse(*arguments, **options):
+    events = events_of(*arguments, **options)
+    calls = [{"name": e.name, "arguments": json.loads(e.arguments)} for e in events if isinstance(e, CallEnd)]
+    return *("".join(e.text for e in events if isinstance(e, kind)) for kind in (Reasoning, Text)), calls
 
 
 def splits(text):
@@ -46,18 +58,92 @@ def test_the_shared_cases(shared):
 
 
 fragments = ["<tool_call>", "<function=f>", "<parameter=a>", "</parameter>", "</function>", "</tool_call>", "</think>"]
-soup = st.lists(st.sampled_from([*fragments, call("v"), "\n", " ", "x", "<", "</t", "STOP"]), max_size=14).map("".join)
+soup = st.lists(
+    st.sampled_from([*fragments, call("v"), call("v")[:40], call("v")[40:], "\n", " ", "x", "<", "</t", "STOP"]),
+    max_size=14,
+).map("".join)
 
 
+@settings(max_examples=1000)
 @given(soup, st.booleans(), st.sampled_from(["stop", "length"]), st.sampled_from([(), ("STOP",)]))
 def test_the_result_does_not_depend_on_how_the_text_is_split(text, thinking, ended, stops):
     whole, *others = (parse(pieces, thinking, TOOLS, ended, stops) for pieces in splits(text))
     assert all(other == whole for other in others)
 
 
-@given(soup.filter(lambda value: "</parameter>" not in value))
+# What the form cannot tell from the end of a value.
+AMBIGUOUS = re.compile(r"(\n</parameter>|</parameter>\n)\s*(<parameter=[^>\n]+>|</function>\s*</tool_call>)")
+texts = (soup | st.text()).filter(lambda value: not AMBIGUOUS.search(f"\n{value}\n</parameter>"))
+scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | texts
+values = st.recursive(scalars, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(texts, inner, max_size=3))
+KINDS = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
+
+
+@pytest.fixture(scope="module")
+def lightning(parrot):
+    return Prompter(parrot)
+
+
+@settings(max_examples=300)
+@given(calls=st.lists(st.dictionaries(st.sampled_from(["a", "b c", "é", "items"]), values), min_size=1, max_size=3))
+def test_calls_that_the_real_template_renders_are_parsed_back_unchanged(lightning, calls):
+    tools = {
+        f"f{n}": {"properties": {key: {"type": KINDS.get(type(value), "null")} for key, value in arguments.items()}}
+        for n, arguments in enumerate(calls)
+    }
+    expected = [{"name": name, "arguments": arguments} for name, arguments in zip(tools, calls, strict=True)]
+    said = {"role": "assistant", "tool_calls": [{"function": function} for function in expected]}
+    rendered = lightning.tokenizer.decode(lightning.chat(Conversation.parse(messages=[said], ending="closed")).ids)
+    text = rendered.partition("<think></think>")[2].removesuffix("<|im_end|>\n")
+    for pieces in splits(text):
+        assert json.dumps(parse(pieces, tools=tools)) == json.dumps(("", "", expected))
+
+
+@given(texts)
 def test_a_value_arrives_unchanged(value):
-    assert parse([*call(value)]) == ("", "", [{"name": "f", "arguments": {"a": value}}])
+    assert parse([*call(value)]) == ("", "", [called(value)])
+
+
+@pytest.mark.parametrize("schema", [{"type": "string"}, {"type": ["string", "null"]}, {}])
+def test_a_string_streams_as_it_is_written_and_a_cut_one_is_never_closed(schema):
+    text = call('say "one"\ntwo\nthree')
+    events = events_of([*text[: text.index("ree")], ""], tools={"f": {"properties": {"a": schema}}}, ended="length")
+    assert "".join(e.json for e in events if isinstance(e, Arguments)) == r'{"a": "say \"one\"\ntwo\nth'
+    assert not any(isinstance(event, CallEnd | Text) for event in events)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (f"Do it.\n{call('v')}\n", ("Do it.\n", "", [called("v")])),
+        (f"Do it.\n{call('v')}\n{call('w')}\n</think>\n ", ("Do it.\n", "", [called("v"), called("w")])),
+        (f"{call('v')}</think>{call('w')}", (call("v"), "", [called("w")])),
+        (f"{call('v')}</think>No.", (call("v"), "No.", [])),
+        (f"{call('v')} or not</think>", (f"{call('v')} or not", "", [])),
+        (call("v", "undeclared"), (call("v", "undeclared"), "", [])),
+        (call("v")[:45], (call("v")[:45], "", [])),
+    ],
+)
+def test_calls_inside_thinking_count_only_as_the_last_thing_written(text, expected):
+    assert all(parse(pieces, thinking=True) == expected for pieces in splits(text))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<tool_call><function=f><parameter=a>v</parameter></function></tool_call>",
+        "<tool_call>\n<function=f>\n<parameter=a>\nv</parameter>\n</function>\n</tool_call>",
+        "<tool_call>\n<function=f>\n<parameter=a>\nv\n</parameter>\n</function>\n",
+        "<tool_call>\n<function=f>\n<parameter=a>\nv\n</function>\n</tool_call>\n",
+    ],
+)
+def test_a_call_with_a_slip_in_its_form_still_counts_when_the_model_ends_its_turn(text):
+    assert all(parse(pieces) == ("", "", [called("v")]) for pieces in splits(text))
+
+
+def test_options_for_one_call_and_for_a_structured_answer():
+    assert parse([call("v") + call("w")], one_call=True) == ("", "", [called("v")])
+    assert parse([*f"[{call('v')}", ""], structured=True) == ("", f"[{call('v')}", [])
 
 
 @given(soup)
@@ -67,6 +153,7 @@ def test_without_tools_or_thinking_all_is_content(text):
 
 def test_stop_strings_apply_to_the_answer_only():
     assert parse(["Total: 3\n</think>\n\n  Sum. Total: 3"], True, stops=["Total:"]) == ("Total: 3\n", "  Sum. ", [])
+    assert parse([call("Total: 3")], stops=["Total:"]) == ("", "", [called("Total: 3")])
 
 
 def test_a_malformed_call_is_content_and_a_cut_one_is_nothing():
@@ -91,4 +178,4 @@ def test_a_malformed_call_is_content_and_a_cut_one_is_nothing():
     ids=lambda value: str(value)[:20],
 )
 def test_odd_values_and_schemas(schema, text, value):
-    assert json.dumps(typed(text, {"properties": {"a": schema}}, "a")) == json.dumps(value)
+    assert json.dumps(typed(text, allowed_types({"properties": {"a": schema}}, "a"))) == json.dumps(value)

@@ -1,6 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from leyden.chat.conversation import Conversation
 from leyden.chat.prompts import Prompter
 from leyden.chat.reply import Reply
 from leyden.chat.stops import StopStrings
@@ -16,7 +17,7 @@ def test_stop_strings_do_not_depend_on_how_text_is_split(pieces, stops):
             break
     finder, shown = StopStrings(stops), ""
     for n, piece in enumerate(pieces, 1):
-        if not finder.stopped:
+        if finder.found is None:
             shown += finder.feed(piece, final=n == len(pieces))
     assert shown == expected
 
@@ -27,3 +28,13 @@ def test_half_a_character_is_held_back_and_the_end_token_is_silent(hybrid):
     reply = Reply(prompter.tokenizer, prompt)
     tokens = [*(Token(0, id) for id in prompt.ids[:-1]), Token(0, 1, finish="stop")]
     assert [reply.add(token).text for token in tokens] == ["", "é", "", "", "", "\ufffd"]
+
+
+def test_thinking_that_only_spells_its_closing_tag_goes_on(parrot):
+    prompter = Prompter(parrot)
+    reply = Reply(prompter.tokenizer, prompter.chat(Conversation.parse(messages=[{"role": "user", "content": "a"}])))
+    spelled = prompter.tokenizer.encode("Is </think> a tag?", literal=True)
+    for id in [*spelled, *prompter.tokenizer.encode("</think>Yes: </think>")]:
+        reply.add(Token(0, id))
+    assert (reply.reasoning(), reply.text()) == ("Is </think> a tag?", "Yes: </think>")
+    assert reply.reasoning_tokens == len(spelled)

@@ -12,6 +12,7 @@ from leyden.engine.engine import Engine
 from leyden.engine.types import EngineOptions, LookAhead, Request, Sampling
 
 LONGEST = 448
+GRAMMAR = 'start: ("the same words: " /[a-c]{1,5}/)+'
 
 
 def alone(engine, request):
@@ -23,7 +24,7 @@ def alone(engine, request):
 
 
 def bits(outputs):
-    return [(output.id, output.logprobs, output.finish) for output in outputs]
+    return [(output.id, output.logprobs, output.finish, output.start and output.start.scores) for output in outputs]
 
 
 def related_requests(rng, cold):
@@ -35,7 +36,10 @@ def related_requests(rng, cold):
         sampling = Sampling(
             temperature=rng.choice([0, 1]), top_p=0.9, seed=id, max_tokens=rng.randint(1, 70), logprobs=3
         )
-        request = Request(id, prompt, sampling, hints=rng.sample(range(LONGEST), 2))
+        request = Request(id, prompt, sampling, hints=rng.sample(range(LONGEST), 2), scored=id % 5 == 4)
+        if id % 4 == 3:
+            sampling = dataclasses.replace(sampling, frequency_penalty=0.5, min_tokens=1, thinking_token_budget=5)
+            request = dataclasses.replace(request, sampling=sampling, thinking_end=13, grammar=GRAMMAR)
         cases.append((request, alone(cold, request)))
         known += [prompt, prompt + [output.id for output in cases[-1][1]]]
     return cases

@@ -44,3 +44,21 @@ def test_ties_among_the_likeliest_go_to_the_lower_id():
 def test_a_bad_setting_is_named(setting):
     with pytest.raises(RequestError, match=next(iter(setting))):
         Sampling(**setting)
+
+
+def test_penalties_bias_and_min_p_leave_the_tokens_that_their_definitions_do():
+    logits, ops, prompt = np.random.default_rng(1).standard_normal((1, 12), np.float32), CpuBackend(1), [0, 1, 2]
+    penalties = {"repetition_penalty": 1.3, "presence_penalty": 0.2, "frequency_penalty": 0.1, "logit_bias": {4: 0.7}}
+    sampler, written = Sampler(Sampling(temperature=0, **penalties), GenerationDefaults(), prompt), []
+    for position in range(40):
+        scores = torch.tensor(logits) + 0.7 * (torch.arange(12) == 4)
+        scores = transformers.RepetitionPenaltyLogitsProcessor(1.3)(torch.tensor([prompt + written]), scores)[0]
+        counts = torch.tensor([written.count(token) for token in range(12)])
+        written.append(sampler.draw(ops, logits, 0, position))
+        sampler.accept(written[-1])
+        assert written[-1] == (scores - 0.1 * counts - 0.2 * (counts > 0)).argmax()
+    assert len(set(written)) > 4
+
+    kept = transformers.MinPLogitsWarper(0.4)(None, torch.tensor(logits) / 2)[0].isfinite().nonzero().flatten().tolist()
+    sampler = Sampler(Sampling(temperature=2, seed=0), GenerationDefaults(min_p=0.4))
+    assert sorted({sampler.draw(ops, logits, 0, position) for position in range(500)}) == kept != list(range(12))

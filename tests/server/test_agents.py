@@ -6,19 +6,8 @@ import time
 import pytest
 
 from benchmarks.agent import session
-from tests.running import common_length, metrics, server, wait_for
-
-WEATHER = {"name": "get_weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
-TOOLS = [{"type": "function", "function": WEATHER}]
-ASK = {"role": "user", "content": "What is the weather in Porto?"}
-RESULT = {"role": "tool", "content": '{"sky": "clear", "celsius": 18}'}
-HELLO = {"role": "user", "content": "Hello!"}
-
-
-@pytest.fixture(scope="module")
-def api(parrot, tmp_path_factory):
-    with server(parrot, tmp_path_factory.mktemp("log") / "log") as running:
-        yield running
+from tests.running import common_length, metrics, wait_for
+from tests.server.scripts import ASK, HELLO, RESULT, TOOLS
 
 
 @pytest.fixture

@@ -44,7 +44,7 @@ def test_a_start_that_cannot_work_ends_in_one_sentence(hybrid):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for flags, words in (
             (["--port", taken.getsockname()[1]], "already in use"),
-            (["--port", 0, "--host", "0.0.0.0"], "not a loopback address"),
+            (["--port", 0, "--host", "0.0.0.0"], "needs --api-key-file"),
             (["--port", 0, "--max-model-len", 9000], "8,192"),
         ):
             result = leyden("serve", hybrid, *flags)

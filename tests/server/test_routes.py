@@ -104,17 +104,33 @@ def test_overflow_is_a_400_with_both_numbers(api, stream):
         ("completions", {"prompt": "a", "max_tokens": "9"}, 400, "max_tokens"),
         ("completions", {"prompt": "a", "temperature": float("nan")}, 400, "temperature"),
         ("completions", {"prompt": "a", "logprobs": 21}, 400, "logprobs"),
-        ("completions", {"prompt": "a", "n": 2}, 400, "n is not supported"),
+        ("completions", {"prompt": "a", "best_of": 2}, 400, "best_of is not supported"),
+        ("completions", {"prompt": "a", "n": 129}, 400, "128"),
+        ("completions", {"prompt": ["a", "b"], "n": 65}, 400, "128"),
+        ("completions", {"prompt": "a", "stop": ["a"] * 65}, 400, "64"),
+        ("completions", {"prompt": "a", "max_tokens": 0}, 400, "max_tokens"),
+        ("completions", {"prompt": "a", "min_tokens": 17}, 400, "min_tokens"),
+        ("completions", {"prompt": "a", "logit_bias": {"263": 1}}, 400, "logit_bias: token id 263"),
+        ("completions", {"prompt": "a", "logit_bias": {"a": 1}}, 400, "logit_bias"),
+        ("completions", {"prompt": "a", "stop_token_ids": [-1]}, 400, "stop_token_ids: token id -1"),
+        pytest.param("completions", {"prompt": "a" * 200_000}, 400, "200000 tokens > 511", id="word"),
+        pytest.param("completions", {"prompt": "a " * (15 << 20)}, 400, "the rest was not counted", id="endless"),
         ("completions", {"prompt": "\ud83d"}, 400, "Invalid JSON"),
         ("completions", b'{"prompt": "\xff"}', 400, "not text"),
         ("completions", b"[1]", 400, "JSON object"),
         ("completions", b"", 400, "Invalid JSON"),
         pytest.param("completions", b"[" * 100_000, 400, "recursion limit", id="deep"),
-        pytest.param("completions", b" " * (33 << 20), 413, "32 MiB", id="large"),
+        pytest.param("completions", b" " * 100_000_000, 413, "32 MiB", id="large"),
         ("chat/completions", {"messages": []}, 400, "messages"),
         ("chat/completions", {"messages": [{"role": "king"}]}, 400, "messages.0.role"),
         ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "only parts"),
-        ("chat/completions", {"messages": HELLO, "response_format": {"type": "json_object"}}, 400, "response_format"),
+        ("chat/completions", {"messages": HELLO, "response_format": {"type": "yaml"}}, 400, "response_format"),
+        ("chat/completions", {"messages": HELLO, "tool_choice": "required"}, 400, "no tool to call"),
+        ("chat/completions", {"messages": HELLO, "tool_choice": {"function": {"name": "f"}}}, 400, "'f', which is not"),
+        ("responses", {"input": "a", "previous_response_id": "r"}, 400, "previous_response_id is not supported"),
+        ("responses", {"input": [{"type": "item_reference"}]}, 400, "item_reference"),
+        ("responses", {"input": [{"content": [{"type": "input_image", "image_url": "u"}]}]}, 400, "input_image"),
+        ("messages", {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, 400, "'image'"),
         ("embeddings", {}, 404, "Not Found"),
     ],
 )
@@ -131,9 +147,43 @@ def test_nulls_neutral_values_and_unknown_fields_pass(api, encoding):
     assert response.json()["usage"]["prompt_tokens"] == 2
 
 
-@pytest.mark.parametrize(
-    ("headers", "status"),
-    [({"Origin": "https://page.example"}, 403), ({"Host": "page.example"}, 403), ({"Host": "localhost:1"}, 200)],
-)
-def test_a_foreign_web_page_cannot_drive_the_server(api, headers, status):
-    assert api.http.post("/v1/completions", json={"prompt": "a"}, headers=headers).status_code == status
+def test_n_gives_different_choices_of_which_the_first_is_the_single_one(api):
+    request = {"model": "m", "messages": HELLO, "seed": 3, "max_tokens": 8, "extra_body": IDS}
+    one, three = (api.sdk.chat.completions.create(**request, n=n) for n in (1, 3))
+    assert three.choices[0].token_ids == one.choices[0].token_ids
+    assert len({tuple(choice.token_ids) for choice in three.choices}) == 3
+    assert (three.usage.prompt_tokens, three.usage.completion_tokens) == (one.usage.prompt_tokens, 24)
+    chunks = [chunk.choices[0] for chunk in api.sdk.chat.completions.create(**request, n=3, stream=True)]
+    for choice in three.choices:
+        assert [id for chunk in chunks if chunk.index == choice.index for id in chunk.token_ids] == choice.token_ids
+
+
+def test_bias_stop_tokens_and_a_least_length(api):
+    def choice(**body):
+        body = {"prompt": "x", "seed": 1, "max_tokens": 9, "return_token_ids": True} | body
+        return api.http.post("/v1/completions", json=body).json()["choices"][0]
+
+    a = api.http.post("/tokenize", json={"prompt": "a"}).json()["tokens"][0]
+    assert choice(logit_bias={a: 100})["text"] == "a" * 9
+    ended = choice(logit_bias={1: 100}, min_tokens=4)
+    assert (ended["token_ids"][4:], ended["finish_reason"], ended["stop_reason"]) == ([1], "stop", None)
+    named = choice(logit_bias={a: 100}, stop_token_ids=[a])
+    assert (named["text"], named["token_ids"], named["stop_reason"]) == ("", [a], a)
+    late = choice(logit_bias={a: 100}, stop="aa", min_tokens=4, include_stop_str_in_output=True)
+    assert (late["text"], late["stop_reason"]) == ("aaaaa", "aa")
+
+
+def test_echo_scores_a_prompt_with_the_bits_that_wrote_it_even_when_it_is_cached(api):
+    written = api.sdk.completions.create(model="m", prompt=[7], seed=2, max_tokens=150, logprobs=1, extra_body=IDS)
+    ids, expected = [7, *written.choices[0].token_ids], written.choices[0].logprobs
+    for _ in range(2):
+        answer = api.sdk.completions.create(model="m", prompt=ids, max_tokens=0, logprobs=1, echo=True)
+        assert answer.choices[0].logprobs.token_logprobs == [None, *expected.token_logprobs]
+        assert answer.choices[0].logprobs.top_logprobs == [None, *expected.top_logprobs]
+        assert answer.choices[0].text == api.http.post("/detokenize", json={"tokens": ids}).json()["prompt"]
+        assert answer.usage.completion_tokens == 0
+
+
+def test_a_cap_beyond_the_context_is_clamped(api):
+    answer = api.sdk.completions.create(model="m", prompt=[2] * 500, max_tokens=32_000, extra_body=IDS)
+    assert (answer.usage.total_tokens, answer.choices[0].finish_reason) == (512, "length")

@@ -1,15 +1,29 @@
 """A conversation, read from OpenAI's form into the one that chat templates expect."""
 
-import json
+import re
 from contextlib import suppress
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, JsonValue, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    FailFast,
+    Field,
+    InstanceOf,
+    JsonValue,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import from_json
 
+from leyden.chat.structure import Structure
 from leyden.errors import RequestError
 
+MAX_MESSAGES, MAX_TOOLS = 20_000, 1024
 _RESERVED = ("messages", "tools", "add_generation_prompt")
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")  # differs in every request
+_TOOL_NAME = re.compile(r"[^\s<>]{1,256}")
+_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "refusal")
 
 
 def request_error(error: ValidationError) -> RequestError:
@@ -19,8 +33,21 @@ def request_error(error: ValidationError) -> RequestError:
     return RequestError(f"{path}: {message}." if path else f"{message}.", path or None)
 
 
+def flatten(content: object) -> object:
+    """A list of text parts, in any protocol's spelling, as one text."""
+    if not isinstance(content, list):
+        return "" if content is None else content
+    texts = []
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind not in _TEXT_PARTS or not isinstance(text := part.get("text", part.get("refusal")), str):
+            raise ValueError(f"only parts with text are supported, and one has the type {str(kind)[:40]!r}")
+        texts.append(text)
+    return "\n".join(texts)
+
+
 class Function(BaseModel):
-    name: str
+    name: str | None = None
     arguments: dict[str, JsonValue] = {}
 
     @field_validator("arguments", mode="before")
@@ -35,18 +62,18 @@ class Function(BaseModel):
 
 class ToolCall(BaseModel):
     id: str | None = None
-    function: Function
+    function: Function = Function()
 
-    def for_client(self) -> dict[str, Any]:
-        arguments = json.dumps(self.function.arguments, ensure_ascii=False)
-        return {"id": self.id, "type": "function", "function": {"name": self.function.name, "arguments": arguments}}
+    def for_template(self) -> dict[str, Any]:
+        function = {"name": self.function.name or "", "arguments": self.function.arguments}
+        return {"id": self.id or "", "type": "function", "function": function}
 
 
 class Message(BaseModel):
     role: Literal["system", "user", "assistant", "tool"]
     content: str = ""
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: Annotated[list[ToolCall], FailFast()] | None = None
     tool_call_id: str | None = None
     name: str | None = None
 
@@ -58,30 +85,26 @@ class Message(BaseModel):
         role = "system" if fields.get("role") == "developer" else fields.get("role")
         return fields | {"role": role, "reasoning_content": fields.get("reasoning_content") or fields.get("reasoning")}
 
-    @field_validator("content", mode="before")
-    @classmethod
-    def _flatten(cls, content: object) -> object:
-        if not isinstance(content, list):
-            return "" if content is None else content
-        for part in content:
-            if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
-                raise ValueError('only parts of the form {"type": "text", "text": ...} are supported')
-        return "\n".join(part["text"] for part in content)
+    _flatten = field_validator("content", mode="before")(flatten)
 
     def for_template(self) -> dict[str, Any]:
         """Without empty fields: templates ask whether a field is there."""
         fields = {name: value for name, value in vars(self).items() if value or name == "content"}
         if self.tool_calls:
-            fields["tool_calls"] = [
-                {"id": call.id or "", "type": "function", "function": vars(call.function)} for call in self.tool_calls
-            ]
+            fields["tool_calls"] = [call.for_template() for call in self.tool_calls]
         return fields
 
 
 class Conversation(BaseModel):
-    messages: list[Message] = Field(min_length=1)
-    tools: list[dict[str, Any]] = []  # as given: the order of their keys is part of the prompt
-    tool_choice: Literal["auto", "none"] = "auto"
+    """What every protocol's request is translated into."""
+
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: list[dict[str, Any]] = Field([], max_length=MAX_TOOLS)  # as given: their keys' order is in the prompt
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    allowed_tools: list[str] | None = None  # if not all of them
+    parallel_tool_calls: bool = True
+    answer: InstanceOf[Structure] | None = None
+    ending: Literal["new_turn", "open", "closed"] = "new_turn"  # open: the reply continues the last message
     chat_template_kwargs: dict[str, Any] = {}
 
     @classmethod
@@ -91,6 +114,14 @@ class Conversation(BaseModel):
         except ValidationError as error:
             raise request_error(error) from None
 
+    @field_validator("messages")
+    @classmethod
+    def _one_system_turn(cls, messages: list[Message]) -> list[Message]:
+        """Leading system messages join. Later ones keep their place, so that earlier tokens do not change."""
+        count = next((n for n, message in enumerate(messages) if message.role != "system"), len(messages))
+        text = "\n\n".join(filter(None, (_BILLING_LINE.sub("", message.content) for message in messages[:count])))
+        return [messages[0].model_copy(update={"content": text}), *messages[count:]] if count else messages
+
     @field_validator("tools")
     @classmethod
     def _named_functions(cls, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -98,6 +129,8 @@ class Conversation(BaseModel):
             function = tool.get("function")
             if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
                 raise ValueError(f'tool {index} is not of the form {{"type": "function", "function": {{"name": ...}}}}')
+            if not _TOOL_NAME.fullmatch(function["name"]):
+                raise ValueError(f"the name of tool {index} must be 1 to 256 characters, without spaces, < or >")
         return tools
 
     @field_validator("chat_template_kwargs")
@@ -106,11 +139,21 @@ class Conversation(BaseModel):
         for name in _RESERVED:
             if name in settings:
                 raise ValueError(f"{name} cannot be set here")
-        if settings.get("force_nonempty_content"):  # vLLM's parser reads this one, and no template does
-            raise ValueError("force_nonempty_content is not supported")
         return settings
+
+    @model_validator(mode="after")
+    def _choice_is_possible(self) -> Self:
+        names = {tool["function"]["name"] for tool in self.tools}
+        if unknown := [name for name in self.allowed_tools or () if name not in names]:
+            raise RequestError(f"tool_choice names {unknown[0][:200]!r}, which is not among the tools.", "tool_choice")
+        if self.tool_choice == "required" and not self.callable_functions():
+            raise RequestError("tool_choice asks for a call, but there is no tool to call.", "tool_choice")
+        return self
+
+    def callable_functions(self) -> list[dict[str, Any]]:
+        functions = [tool["function"] for tool in self.tools if self.tool_choice != "none"]
+        return [f for f in functions if self.allowed_tools is None or f["name"] in self.allowed_tools]
 
     def callable_tools(self) -> dict[str, Any]:
         """The schema of each tool's parameters, by its name."""
-        tools = self.tools if self.tool_choice == "auto" else []
-        return {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
+        return {function["name"]: function.get("parameters") for function in self.callable_functions()}

@@ -10,11 +10,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from leyden.checkpoint.tokenizer import Tokenizer
-from leyden.errors import RequestError
+from leyden.errors import RequestError, too_long
 
 # Valid text holds no lone surrogate, so one can carry a note through the template.
 _LITERAL = "\udfff"  # inside a control token's spelling: this one is text
 _REMEMBERED_CHARACTERS = 4 << 20
+_SLICE = 1 << 18
 
 
 def checked(text: str) -> str:
@@ -55,6 +56,14 @@ class Encoder:
         if isinstance(value, dict):
             return {self.as_text(key, tags=tags): self.as_text(item, tags=tags) for key, item in value.items()}
         return [self.as_text(item, tags=tags) for item in value] if isinstance(value, list) else value
+
+    def refuse_endless(self, text: str, most_tokens: int) -> None:
+        """Tokenising megabytes only to refuse them would take many seconds, so counting stops past the limit."""
+        count = 0
+        for start in range(0, len(text) - _SLICE, _SLICE) if len(text) > max(4 * _SLICE, 5 * most_tokens) else ():
+            count += len(self._tokenizer.encode(text[start : start + _SLICE].encode(errors="ignore").decode())) - 2
+            if count > most_tokens:
+                raise too_long(count, most_tokens, "the rest was not counted")
 
     def split(self, text: str) -> list[tuple[str, str]]:
         """Each control token with the text after it. The first piece has no control token."""

@@ -9,11 +9,15 @@ from typing import Any
 
 from leyden.chat.conversation import Conversation, Message
 from leyden.chat.encoding import Encoder, checked
+from leyden.chat.grammar import answer_grammar, reply_grammar
+from leyden.chat.parser import THINK_END
+from leyden.chat.structure import Structure
 from leyden.chat.template import ChatTemplate
 from leyden.checkpoint.tokenizer import Tokenizer
 from leyden.engine.types import LookAhead, Request, Sampling
 from leyden.errors import RequestError
 
+MOST_TOKENS = 1 << 21  # that are counted, even where they need not fit the context
 _PROBE = "\udffe"  # marks a place in the rendered text; no valid text holds it
 
 
@@ -25,10 +29,17 @@ class Prompt:
     conversation: Conversation | None = None
     hints: Sequence[int] = ()
     thinking: bool = False  # it ends inside an open think block
+    thinking_end: int | None = None  # the token that closes it, if the tag is one
+    grammar: str | None = None  # for what follows the thinking
     variables: dict[str, Any] = field(default_factory=dict)  # that the template was given
 
-    def request(self, id: int, sampling: Sampling) -> Request:
-        return Request(id, self.ids, sampling, self.stop_ids, self.salt, self.hints)
+    def request(self, id: int, sampling: Sampling, choice: int = 0, scored: bool = False) -> Request:
+        if self.thinking and self.thinking_end is None and (self.grammar or sampling.thinking_token_budget is not None):
+            raise RequestError(f"A budget or a grammar needs {THINK_END} to be one token, and in this model it is not.")
+        return Request(
+            id, self.ids, sampling, self.stop_ids, self.salt, self.hints,
+            choice=choice, scored=scored, thinking_end=self.thinking_end, grammar=self.grammar,
+        )  # fmt: skip
 
 
 class Prompter:
@@ -39,19 +50,39 @@ class Prompter:
         end = self.tokenizer.control_ids.get(self._end_of_turn or "")
         self._stop_ids = frozenset(() if end is None else (end,))
 
-    def raw(self, prompt: str | Sequence[int], add_special_tokens: bool = True, salt: str = "") -> Prompt:
-        if isinstance(prompt, str):
-            prompt = self.tokenizer.encode(checked(prompt), add_special_tokens=add_special_tokens)
-        return Prompt(prompt, self._stop_ids, salt)
+    def info(self) -> dict[str, Any]:
+        """What a client needs in order to do without a tokenizer of its own."""
+        return {"eos_token": None, **self._template.named_tokens, "chat_template": self._template.source}
 
-    def chat(self, conversation: Conversation, salt: str = "", add_generation_prompt: bool = True) -> Prompt:
+    def raw(
+        self,
+        prompt: str | Sequence[int],
+        add_special_tokens: bool = True,
+        salt: str = "",
+        answer: Structure | None = None,
+        most_tokens: int = MOST_TOKENS,
+    ) -> Prompt:
+        if isinstance(prompt, str):
+            self._encoder.refuse_endless(checked(prompt), most_tokens)
+            prompt = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+        return Prompt(prompt, self._stop_ids, salt, grammar=answer_grammar(answer) if answer else None)
+
+    def chat(self, conversation: Conversation, salt: str = "", most_tokens: int = MOST_TOKENS) -> Prompt:
+        messages = [self._message(message) for message in conversation.messages]
         variables = self._encoder.as_text(conversation.chat_template_kwargs, tags=False) | {
-            "messages": [self._message(message) for message in conversation.messages],
-            "add_generation_prompt": add_generation_prompt,
+            "messages": messages,
+            "add_generation_prompt": conversation.ending == "new_turn",
         }
         if conversation.tools:
             variables["tools"] = self._encoder.as_text(conversation.tools, tags=False)
-        text = self._template.render(variables)
+        if conversation.ending == "open":
+            last = messages[-1] | {"content": messages[-1]["content"] + _PROBE}
+            text, found, _ = self._template.render(variables | {"messages": [*messages[:-1], last]}).rpartition(_PROBE)
+            if not found:
+                raise RequestError("The model's chat template leaves out the message to be continued.", "messages")
+        else:
+            text = self._template.render(variables)
+        self._encoder.refuse_endless(text, most_tokens)
         pieces = self._encoder.split(text)
         ids, starts = self._encoder.encode(pieces, salt)
         thinking = text.rstrip().endswith("<think>")
@@ -64,7 +95,9 @@ class Prompter:
         if ends := [n for n, (control, _) in enumerate(pieces[:-1]) if control == self._end_of_turn]:
             hinted.add(ends[0] + 1)  # the system turn and the tools, which conversations share
         hints = sorted({min(starts[n] + 1, len(ids) - 1) for n in hinted if n})
-        return Prompt(ids, self._stop_ids, salt, conversation, hints, thinking, variables)
+        thinking_end = self.tokenizer.control_ids.get(THINK_END) if thinking else None
+        grammar = reply_grammar(conversation, thinking)
+        return Prompt(ids, self._stop_ids, salt, conversation, hints, thinking, thinking_end, grammar, variables)
 
     def look_ahead(self, prompt: Prompt, reply: Message) -> LookAhead:
         """The history with this reply, as its client may send it back, up to where the next message starts."""

@@ -14,16 +14,19 @@ def unfinished(text: str, marker: str) -> int:
 class StopStrings:
     """Passes text on, less whatever may yet turn out to be a stop string. The one that ends first wins."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = [stop for stop in stops if stop]
+    def __init__(self, stops: Sequence[str], include: bool = False) -> None:
+        self._stops, self._include = [stop for stop in stops if stop], include
         self._held = ""
-        self.stopped = False
+        self.armed = True
+        self.found: str | None = None
 
     def feed(self, text: str, final: bool) -> str:
-        text = self._held + text
-        if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
+        seen, text = len(self._held), self._held + text
+        places = [(text.find(stop, max(0, seen - len(stop) + 1)), stop) for stop in self._stops if self.armed]
+        if found := [(at + len(stop), at) for at, stop in places if at >= 0]:
+            end, at = min(found)
+            self.found, self._held = text[at:end], ""
+            return text[: end if self._include else at]
         cut = len(text) - (0 if final else max((unfinished(text, stop) for stop in self._stops), default=0))
         self._held = text[cut:]
         return text[:cut]

@@ -52,15 +52,16 @@ class ChatTemplate:
     def __init__(self, folder: Path) -> None:
         self.named_tokens = read_named_tokens(folder)
         self._template: jinja2.Template | None = None
+        self.source: str | None = None
         if (found := read_chat_template(folder)) is None:
             return
-        source, path = found
+        self.source, path = found
         environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _raise_exception
         environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
         try:
-            self._template = environment.from_string(source)
+            self._template = environment.from_string(self.source)
         except jinja2.TemplateSyntaxError as error:
             reason = str(error.message).rstrip(".")
             raise CheckpointError(f"The chat template in {path} is broken at line {error.lineno}: {reason}.") from None

@@ -13,6 +13,8 @@ class GenerationDefaults:
     top_p: float = 1.0
     top_k: int = 0
     stop_ids: frozenset[int] = frozenset()
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -23,4 +25,6 @@ class GenerationDefaults:
             top_p=min(1.0, generation.number("top_p", 1.0)),
             top_k=0 if generation.get("top_k", 0) in (0, -1) else generation.size("top_k"),
             stop_ids=frozenset(stop_ids),
+            min_p=min(1.0, generation.number("min_p", 0.0)),
+            repetition_penalty=generation.number("repetition_penalty", 1.0) or 1.0,
         )

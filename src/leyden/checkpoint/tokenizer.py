@@ -2,6 +2,7 @@
 
 import re
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,11 @@ class Tokenizer:
                 self._inner.encode_special_tokens = literal
                 (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """With special tokens spelled out."""
+        text = b"".join(map(self.token_bytes, ids)).decode(errors="replace")
+        return text.removeprefix(" ") if self.marks_first_word else text
 
     def token_bytes(self, id: int) -> bytes:
         """Possibly part of a character. An id that only pads the model's vocabulary has none."""

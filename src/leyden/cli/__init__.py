@@ -7,12 +7,14 @@ from typing import Annotated
 import typer
 
 from leyden.cli.chat import chat
+from leyden.cli.connect import connect
 from leyden.cli.serve import serve
 from leyden.errors import LeydenError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(chat)
 app.command()(serve)
+app.command()(connect)
 
 
 def _print_version(asked: bool) -> None:

@@ -5,13 +5,16 @@ from typing import Annotated
 
 import typer
 
+from leyden.cli.keys import read_or_create_key
 from leyden.cli.options import MaxModelLen, Model, Threads, size_option
 
 
 def serve(
     model: Model,
-    host: Annotated[str, typer.Option(help="A loopback address.")] = "127.0.0.1",
+    host: Annotated[str, typer.Option(help="Any but a loopback address needs a key.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key_file: Annotated[Path | None, typer.Option(metavar="FILE", help="The key; made if missing.")] = None,
+    allow_origin: Annotated[list[str] | None, typer.Option(metavar="URL", help="A web page that may call.")] = None,
     served_model_name: Annotated[str | None, typer.Option(help="Its name in the API.", show_default="MODEL")] = None,
     max_model_len: MaxModelLen = None,
     threads: Threads = None,
@@ -22,11 +25,12 @@ def serve(
     cache_dir: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep it here too, across restarts.")] = None,
     cache_dir_size: Annotated[int | None, size_option("The most that DIR may hold.", "16GiB")] = None,
 ) -> None:
-    """Serve a model through an OpenAI-compatible API."""
+    """Serve a model through OpenAI's and Anthropic's APIs."""
     from leyden.engine.channel import log_to_stderr
     from leyden.engine.runner import find_model
     from leyden.engine.types import EngineOptions
     from leyden.server import run
+    from leyden.server.access import Access
 
     if cache_size and not prefix_cache:
         raise typer.BadParameter("it contradicts --no-prefix-cache.", param_hint="--cache-size")
@@ -43,5 +47,6 @@ def serve(
         cache_dir=cache_dir and cache_dir.expanduser(),
         cache_dir_bytes=EngineOptions.cache_dir_bytes if cache_dir_size is None else cache_dir_size,
     )
-    with run.listen(host, port) as listener:
-        run.serve(listener, find_model(model), served_model_name or model, options, max_queue)
+    access = Access.of(host, read_or_create_key(api_key_file) if api_key_file else None, allow_origin or ())
+    with run.listen(host, port, access) as listener:
+        run.serve(listener, find_model(model), served_model_name or model, options, max_queue, access)

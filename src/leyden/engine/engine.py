@@ -1,34 +1,23 @@
 """The step loop: plan a flat batch of tokens, run the model, sample where a sequence has caught up."""
 
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
 from leyden.cache.blocks import Blocks, Memory
 from leyden.cache.disk import DiskStore
 from leyden.cache.prefix import PrefixCache
 from leyden.checkpoint.defaults import GenerationDefaults
+from leyden.engine.grammars import Grammars
+from leyden.engine.job import Job
 from leyden.engine.runner import Runner
-from leyden.engine.sampler import Sampler
 from leyden.engine.scheduler import Scheduler, Sequence
-from leyden.engine.types import EngineOptions, Failure, Finish, Load, LookAhead, Output, Request, Start, Token
+from leyden.engine.types import EngineOptions, Failure, Load, LookAhead, Output, Request
 from leyden.ops.backend import PAGE_TOKENS, Segment, Tensor
 
 # What a prompt may add to a step of running replies, and a look-ahead's step: (seconds, least tokens).
 # Timing decides only how tokens are grouped into steps, which never changes a result.
 BESIDE_REPLIES = (0.5, 16)
 LOOK_AHEAD = (0.25, 8)
-
-
-@dataclass
-class _Job:
-    id: int
-    sampler: Sampler
-    stop_ids: frozenset[int]
-    limit: int  # the length at which it ends
-    arrived: float
-    started: float | None = None
-    first_token: float | None = None
 
 
 class Engine:
@@ -47,7 +36,8 @@ class Engine:
         self.cache = PrefixCache(memory, runner.cache_bytes, disk)
         self._scheduler = Scheduler(memory, self.cache, options.max_num_seqs)
         self._step_tokens = options.step_tokens
-        self._jobs: dict[Sequence, _Job] = {}
+        self._jobs: dict[Sequence, Job] = {}
+        self._grammars = Grammars(folder, self.info.vocab_size)
         self._seconds_a_token = 1.0
         self._computed_tokens = self._look_ahead_tokens = 0
 
@@ -70,12 +60,9 @@ class Engine:
         )
 
     def submit(self, request: Request) -> None:
-        self.info.check(request.prompt)
-        sampling, longest = request.sampling, self.info.max_model_len
-        limit = min(longest, len(request.prompt) + (sampling.max_tokens or longest))
-        stop_ids = frozenset() if sampling.ignore_eos else request.stop_ids | self._defaults.stop_ids
-        sequence = Sequence(list(request.prompt), request.salt, request.hints)
-        self._jobs[sequence] = _Job(request.id, Sampler(sampling, self._defaults), stop_ids, limit, request.arrived)
+        self.info.check(request.prompt, request.sampling)
+        job = Job(request, self._defaults, self.info, self._grammars)
+        self._jobs[sequence := job.sequence] = job
         self._scheduler.add(sequence)
 
     def look_ahead(self, guess: LookAhead) -> None:
@@ -110,38 +97,32 @@ class Engine:
     def _run(self, plan: list[tuple[Sequence, int]]) -> list[Output]:
         began = time.monotonic()
         tokens: list[int] = []
-        segments, sampled = [], {}
+        segments, spans = [], {}
         for sequence, count in plan:
             segments.append(Segment(count, sequence.computed, sequence.slot, sequence.pages))
+            spans[sequence] = range(len(tokens), len(tokens) + count)
             tokens += sequence.tokens[sequence.computed : sequence.computed + count]
-            if count == sequence.wanted:
-                sampled[sequence] = len(tokens) - 1
-            if (job := self._jobs.get(sequence)) and job.started is None:
-                job.started = began
-        logits = self._runner.step(tokens, segments, list(sampled.values()))
+        runner = self._runner
+        hidden = runner.forward(tokens, segments)
+        sampled = [sequence for sequence, count in plan if count == sequence.wanted]
+        logits = runner.logits(hidden, [spans[sequence][-1] for sequence in sampled])
         self._computed_tokens += len(tokens)
         if len(tokens) >= LOOK_AHEAD[1]:
             self._seconds_a_token = max(time.monotonic() - began, 1e-6) / len(tokens)
         for sequence, count in plan:
+            if job := self._jobs.get(sequence):
+                job.started = job.started or began
+                job.score(runner, hidden, spans[sequence])
             self._scheduler.advance(sequence, count)
         return [self._sample(sequence, logits, row) for row, sequence in enumerate(sampled)]
 
     def _sample(self, sequence: Sequence, logits: Tensor, row: int) -> Output:
-        ops, job = self._runner.ops, self._jobs[sequence]
-        token = job.sampler.draw(ops, logits, row, len(sequence.tokens))
-        if token < 0:
-            self._end(sequence, keep=False)
-            return Failure(job.id, "The model's logits are not numbers; its weights may be damaged.")
-        sequence.tokens.append(token)
-        now, start = time.monotonic(), None
-        if job.first_token is None:
-            job.first_token, started = now, job.started or now
-            start = Start(sequence.cached or 0, sequence.miss, started - job.arrived, now - started)
-        finish: Finish | None = None
-        if token in job.stop_ids or len(sequence.tokens) == job.limit:
-            finish = "stop" if token in job.stop_ids else "length"
+        output = self._jobs[sequence].next(self._runner.ops, logits, row)
+        if isinstance(output, Failure):
+            self._end(sequence, keep=output.requests_fault)
+        elif output.finish:
             self._end(sequence)
-        return Token(job.id, token, job.sampler.logprobs(ops, logits, row, token), finish, start, now - job.first_token)
+        return output
 
     def _end(self, sequence: Sequence, keep: bool = True) -> None:
         del self._jobs[sequence]

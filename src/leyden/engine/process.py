@@ -63,7 +63,7 @@ class EngineProcess:
             while True:
                 output = await queue.get()
                 if isinstance(output, Failure):
-                    raise EngineError(output.message)
+                    raise output.error()
                 yield output
                 if output.finish:
                     return

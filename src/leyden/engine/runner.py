@@ -64,7 +64,9 @@ class Runner:
         """Equal only where the same tokens leave the same state."""
         return f"{self.weights.fingerprint()} {self.ops.name} {platform.machine()} {ARITHMETIC_VERSION}"
 
-    def step(self, tokens: Sequence[int], segments: Sequence[Segment], sampled_rows: Sequence[int]) -> Tensor:
-        """Advances the segments' sequences, and gives the logits of the rows asked for."""
-        hidden = self.model.forward(tokens, self.state, self.ops.batch(segments))
-        return self.model.logits(self.ops.take(hidden, sampled_rows))
+    def forward(self, tokens: Sequence[int], segments: Sequence[Segment]) -> Tensor:
+        """Advances the segments' sequences, and gives the hidden rows that the head reads."""
+        return self.model.forward(tokens, self.state, self.ops.batch(segments))
+
+    def logits(self, hidden: Tensor, rows: Sequence[int]) -> Tensor:
+        return self.model.logits(self.ops.take(hidden, rows))

@@ -1,16 +1,22 @@
 """From a row of logits to a request's next token."""
 
 import hashlib
+import math
 import secrets
 import struct
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from leyden.checkpoint.defaults import GenerationDefaults
 from leyden.checkpoint.formats import Floats
 from leyden.engine.types import Logprobs, Sampling
 from leyden.ops.backend import Backend, Tensor
 
+Mask: TypeAlias = NDArray[np.bool_]
 _GREEDY_BELOW = 1e-5
 _LEAST_LOGPROB = -9999.0  # as vLLM has it: JSON cannot spell minus infinity
 
@@ -30,22 +36,53 @@ def likeliest(logprobs: Floats, count: int) -> list[int]:
     return [int(token) for token in candidates[np.argsort(-logprobs[candidates], kind="stable")[:count]]]
 
 
-class Sampler:
-    def __init__(self, sampling: Sampling, defaults: GenerationDefaults) -> None:
-        temperature = defaults.temperature if sampling.temperature is None else sampling.temperature
-        self._temperature = 0.0 if temperature < _GREEDY_BELOW else temperature
-        self._top_k = defaults.top_k if sampling.top_k is None else sampling.top_k
-        self._top_p = defaults.top_p if sampling.top_p is None else sampling.top_p
-        self._seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
-        self._logprobs = sampling.logprobs
+def logprobs_of(ops: Backend, logits: Tensor, row: int, token: int, alternatives: int) -> Logprobs:
+    values = np.fmax(ops.fetch(ops.log_softmax(ops.take(logits, [row])))[0], np.float32(_LEAST_LOGPROB))
+    return Logprobs(float(values[token]), tuple((t, float(values[t])) for t in likeliest(values, alternatives)))
 
-    def draw(self, ops: Backend, logits: Tensor, row: int, position: int) -> int:
-        """The token at `position`, or -1 if the logits are not numbers."""
-        key = noise_key(self._seed, 0, position)
+
+class Sampler:
+    """In vLLM's order: bias, penalties, what is allowed, temperature, min-p, top-k and top-p."""
+
+    def __init__(
+        self, sampling: Sampling, defaults: GenerationDefaults, prompt: Sequence[int] = (), choice: int = 0
+    ) -> None:
+        def setting(name: str) -> Any:
+            return getattr(defaults if getattr(sampling, name) is None else sampling, name)
+
+        self._temperature = 0.0 if setting("temperature") < _GREEDY_BELOW else setting("temperature")
+        self._top_k, self._top_p, self._repetition = setting("top_k"), setting("top_p"), setting("repetition_penalty")
+        self._min_p = setting("min_p") if self._temperature else 0
+        self._sampling, self._choice = sampling, choice
+        self._seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
+        self._bias = np.fromiter(sampling.logit_bias, np.intp), np.fromiter(sampling.logit_bias.values(), np.float32)
+        self._seen = set(prompt) if self._repetition != 1 else set()
+        self._counts: Counter[int] = Counter()
+
+    def draw(self, ops: Backend, logits: Tensor, row: int, position: int, allowed: Mask | None = None) -> int:
+        """The token at `position`, or -1 if no allowed logit is a number."""
+        if allowed is not None or self._sampling.logit_bias or self._seen or self._counts or self._min_p:
+            logits, row = ops.constant(self._edited(ops.fetch(ops.take(logits, [row]))[0], allowed)[None]), 0
+        key = noise_key(self._seed, self._choice, position)
         return ops.sample(logits, row, self._temperature, self._top_k, self._top_p, key)
 
-    def logprobs(self, ops: Backend, logits: Tensor, row: int, token: int) -> Logprobs | None:
-        if self._logprobs is None:
-            return None
-        values = np.fmax(ops.fetch(ops.log_softmax(ops.take(logits, [row])))[0], np.float32(_LEAST_LOGPROB))
-        return Logprobs(float(values[token]), tuple((t, float(values[t])) for t in likeliest(values, self._logprobs)))
+    def accept(self, token: int) -> None:
+        if self._repetition != 1:
+            self._seen.add(token)
+        if self._sampling.presence_penalty or self._sampling.frequency_penalty:
+            self._counts[token] += 1
+
+    def _edited(self, values: Floats, allowed: Mask | None) -> Floats:
+        values[self._bias[0]] += self._bias[1]
+        if self._seen:
+            seen = np.fromiter(self._seen, np.intp)
+            values[seen] = np.where(values[seen] > 0, values[seen] / self._repetition, values[seen] * self._repetition)
+        if self._counts:
+            counts = np.fromiter(self._counts.values(), np.float32)
+            penalties = counts * self._sampling.frequency_penalty + self._sampling.presence_penalty
+            values[np.fromiter(self._counts, np.intp)] -= penalties
+        if allowed is not None:
+            values[~allowed] = -np.inf
+        if self._min_p:
+            values[values < values.max() + self._temperature * math.log(self._min_p)] = -np.inf
+        return values

@@ -18,6 +18,7 @@ class Sequence:
     salt: str = ""
     hints: Listing[int] = ()
     guesses: Listing[bytes] = ()  # a look-ahead's keys: its own, and those for the same conversation
+    scored: int | None = None  # while its prompt is being scored: how far that has come, and so how far it may skip
 
     computed: int = 0
     slot: int = -1
@@ -36,6 +37,11 @@ class Sequence:
     def key(self) -> bytes:
         self._key += pack(self.tokens[len(self._key) // ID_BYTES :])
         return self._key
+
+    @property
+    def resumable_key(self) -> bytes:
+        """Cached state may stand in for all of it but the last token."""
+        return self.key if self.scored is None else self.key[: (self.scored + 1) * ID_BYTES]
 
 
 class Scheduler:
@@ -150,7 +156,7 @@ class Scheduler:
         """Whether it should wait, because a running sequence is about to compute a start that they share."""
         if sequence.awaits and sequence.awaits[0] in self.running and sequence.awaits[0].computed < sequence.awaits[1]:
             return True
-        sequence.awaits, key = None, sequence.key
+        sequence.awaits, key = None, sequence.resumable_key
         shared = {s: shared_length(s.key, key[:-ID_BYTES]) for s in self.running if s.salt == sequence.salt}
         if not shared:
             return False
@@ -168,7 +174,7 @@ class Scheduler:
         return False
 
     def _start(self, sequence: Sequence) -> bool:
-        memory, cache, key, length = self._memory, self._cache, sequence.key, len(sequence.tokens)
+        memory, cache, key, length = self._memory, self._cache, sequence.resumable_key, len(sequence.tokens)
         match = cache.match(sequence.salt, key)
         borrowed = cache.tree.table(match.node)[: match.position // memory.page_tokens] if match.node else []
         # Asked first, so that the cache is not emptied for a sequence that cannot start anyway.
@@ -183,8 +189,8 @@ class Scheduler:
         if sequence.cached is None and not sequence.guesses:
             sequence.cached = sequence.computed
             restored = sequence.computed > match.position and sequence.computed + WORTHWHILE > match.seen
-            sequence.miss = None if restored else match.miss
-            cache.observe(sequence.salt, key, sequence.hints)
+            sequence.miss = None if restored or sequence.scored is not None else match.miss
+            cache.observe(sequence.salt, sequence.key, sequence.hints)
         if sequence.computed > match.position:
             self._keep(sequence)
         return True

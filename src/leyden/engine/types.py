@@ -2,16 +2,30 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, TypeAlias
 
 from leyden.cache.prefix import Miss
-from leyden.errors import RequestError
+from leyden.errors import EngineError, LeydenError, RequestError, too_long
 
 MAX_TOP_LOGPROBS = 20
 Finish: TypeAlias = Literal["stop", "length"]
+_LIMITS = {  # (whole, least, most)
+    "temperature": (False, 0, 100),
+    "top_p": (False, 0, 1),
+    "top_k": (True, -1, 2**31 - 1),
+    "seed": (True, -(2**63), 2**64 - 1),
+    "max_tokens": (True, 1, math.inf),
+    "logprobs": (True, 0, MAX_TOP_LOGPROBS),
+    "min_p": (False, 0, 1),
+    "repetition_penalty": (False, 0.01, 100),
+    "presence_penalty": (False, -2, 2),
+    "frequency_penalty": (False, -2, 2),
+    "min_tokens": (True, 0, math.inf),
+    "thinking_token_budget": (True, 0, math.inf),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,20 +39,29 @@ class Sampling:
     max_tokens: int | None = None  # None, or more than fits: until the context is full
     ignore_eos: bool = False
     logprobs: int | None = None  # report each token's logprob, and this many of the likeliest
+    min_p: float | None = None
+    repetition_penalty: float | None = None  # on the tokens of the prompt and the reply
+    presence_penalty: float = 0.0  # on those of the reply
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    min_tokens: int = 0
+    stop_token_ids: Sequence[int] = ()
+    thinking_token_budget: int | None = None
 
     def __post_init__(self) -> None:
-        for name, whole, least, most in (
-            ("temperature", False, 0, 100),
-            ("top_p", False, 0, 1),
-            ("top_k", True, -1, 2**31 - 1),
-            ("seed", True, -(2**63), 2**64 - 1),
-            ("max_tokens", True, 1, math.inf),
-            ("logprobs", True, 0, MAX_TOP_LOGPROBS),
-        ):
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, int if whole else int | float) and least <= value <= most):
-                span = f"from {least} " + ("up" if most == math.inf else f"to {most}")
-                raise RequestError(f"{name} must be a {'whole ' * whole}number {span}, not {value!r}.", name)
+        for name, limits in _LIMITS.items():
+            if (value := getattr(self, name)) is not None:
+                _check_range(name, value, *limits)
+        for bias in self.logit_bias.values():
+            _check_range("logit_bias", bias, False, -100, 100)
+        if self.min_tokens > (self.max_tokens or math.inf):
+            raise RequestError(f"min_tokens is more than the {self.max_tokens} of max_tokens.", "min_tokens")
+
+
+def _check_range(name: str, value: float, whole: bool, least: float, most: float) -> None:
+    if not (isinstance(value, int if whole else int | float) and least <= value <= most):
+        span = f"from {least} " + ("up" if most == math.inf else f"to {most}")
+        raise RequestError(f"{name} must be a {'whole ' * whole}number {span}, not {value!r}.", name)
 
 
 @dataclass(frozen=True)
@@ -50,6 +73,10 @@ class Request:
     salt: str = ""  # requests share state only within one salt
     hints: Sequence[int] = ()  # positions at which later prompts are likely to part from this one
     arrived: float = field(default_factory=time.monotonic)  # one clock for all of a machine's processes
+    choice: int = 0  # among replies with one seed
+    scored: bool = False  # report the prompt's logprobs too, for which all of it is computed
+    thinking_end: int | None = None  # the reply starts inside thinking, which this token closes
+    grammar: str | None = None  # llguidance's, for what follows the thinking
 
 
 @dataclass(frozen=True)
@@ -68,6 +95,7 @@ class Start:
     miss: Miss | None
     queue_seconds: float
     prompt_seconds: float
+    scores: "Sequence[Logprobs]" = ()  # of a scored prompt's tokens, from the second on
 
 
 @dataclass(frozen=True)
@@ -86,12 +114,17 @@ class Token:
     finish: Finish | None = None
     start: Start | None = None  # on the first
     decode_seconds: float = 0.0  # since the first
+    named_stop: bool = False  # it is one of the request's stop_token_ids
 
 
 @dataclass(frozen=True)
 class Failure:
     request: int
     message: str
+    requests_fault: bool = False
+
+    def error(self) -> LeydenError:
+        return RequestError(self.message) if self.requests_fault else EngineError(self.message)
 
 
 Output: TypeAlias = Token | Failure
@@ -131,16 +164,16 @@ class EngineInfo:
     max_model_len: int
     cache_bytes: int
 
-    def check(self, prompt: Sequence[int]) -> None:
+    def check(self, prompt: Sequence[int], sampling: Sampling) -> None:
         if not prompt:
             raise RequestError("The prompt is empty.", "prompt")
-        if len(prompt) >= self.max_model_len:
-            raise RequestError(
-                f"prompt is too long: {len(prompt)} tokens > {self.max_model_len - 1} maximum "
-                f"(the context holds {self.max_model_len} tokens, and the reply needs one).",
-                "prompt",
-                "context_length_exceeded",
-            )
-        for token in (min(prompt), max(prompt)):
+        if len(prompt) >= (length := self.max_model_len):
+            raise too_long(len(prompt), length - 1, f"the context holds {length} tokens, and the reply needs one")
+        self.check_ids(prompt, "prompt")
+        self.check_ids(sampling.logit_bias, "logit_bias")
+        self.check_ids(sampling.stop_token_ids, "stop_token_ids")
+
+    def check_ids(self, ids: Collection[int], param: str) -> None:
+        for token in (min(ids), max(ids)) if ids else ():
             if not 0 <= token < self.vocab_size:
-                raise RequestError(f"Token id {token} is outside the vocabulary of {self.vocab_size}.", "prompt")
+                raise RequestError(f"{param}: token id {token} is outside the vocabulary of {self.vocab_size}.", param)

@@ -1,26 +1,79 @@
-"""Who may talk to the server: programs on this machine, and no web page from elsewhere."""
+"""Who may talk to the server: programs with its key, if it has one, and no web page that was not named."""
 
+import hmac
 import ipaddress
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Self
 from urllib.parse import urlsplit
 
-from fastapi import HTTPException, Request
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from leyden.errors import LeydenError
+from leyden.server.errors import Fault
 
 
-def is_loopback(host: str) -> bool:
+def _is_loopback(host: str) -> bool:
     try:
         return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
         return False
 
 
-async def check_access(request: Request) -> None:
-    """A page can send to a loopback port, directly (Origin shows it) or by rebinding its name (Host does)."""
-    for header, prefix in (("Host", "//"), ("Origin", "")):
-        if (value := request.headers.get(header)) is None:
-            continue
-        try:
-            host = urlsplit(prefix + value).hostname or ""
-        except ValueError:
-            host = ""
-        if not is_loopback(host):
-            raise HTTPException(403, f"The {header} header must name localhost or a loopback address.")
+def _host_of(url: str) -> str:
+    try:
+        return urlsplit(url).hostname or ""
+    except ValueError:
+        return ""
+
+
+@dataclass(frozen=True)
+class Access:
+    loopback: bool  # the server listens on nothing else
+    key: str | None = field(repr=False)
+    origins: tuple[str, ...]
+
+    @classmethod
+    def of(cls, host: str, key: str | None, origins: Iterable[str]) -> Self:
+        origins = tuple(origin.lower().removesuffix("/") for origin in origins)
+        for origin in origins:
+            if origin != "*" and not (_host_of(origin) and origin.count("/") == 2):
+                raise LeydenError(f"--allow-origin {origin} is not of the form https://example.org:3000, nor *.")
+        return cls(_is_loopback(host), key, origins)
+
+    def foreign(self, headers: Headers) -> Fault | None:
+        """A page can send to a loopback port, directly (Origin shows it) or by rebinding its name (Host does)."""
+        host, origin = headers.get("host", "localhost").lower(), headers.get("origin", "").lower()
+        name = _host_of(f"//{host}")
+        if self.loopback and not (_is_loopback(name) or (name and name in map(_host_of, self.origins))):
+            return Fault(403, "The Host header must name localhost, a loopback address or a host of --allow-origin.")
+        if origin and origin != f"http://{host}" and not {origin, "*"} & set(self.origins):
+            return Fault(403, "This web page's Origin may not use the server; --allow-origin would let it.")
+        return None
+
+    def stranger(self, headers: Headers) -> Fault | None:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = [token.strip() * (scheme.lower() == "bearer"), headers.get("x-api-key", "")]
+        if self.key is None or any(hmac.compare_digest(self.key.encode(), one.encode("latin-1")) for one in given):
+            return None
+        message = "The API key is missing or wrong; send it as `Authorization: Bearer` or `x-api-key`."
+        return Fault(401, message, code="invalid_api_key")
+
+    def around(self, app: ASGIApp) -> ASGIApp:
+        """A browser's preflight carries no key, so it is answered between the two checks."""
+
+        async def with_key(scope: Scope, receive: Receive, send: Send) -> None:
+            fault = self.stranger(Headers(scope=scope)) if scope["path"] != "/health" else None
+            await (fault.response(scope["path"], {"WWW-Authenticate": "Bearer"}) if fault else app)(
+                scope, receive, send
+            )
+
+        with_cors = CORSMiddleware(with_key, self.origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"])
+
+        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+            fault = self.foreign(Headers(scope=scope))
+            await (fault.response(scope["path"]) if fault else with_cors)(scope, receive, send)
+
+        return guarded

@@ -1,34 +1,76 @@
 """The routes."""
 
-from fastapi import Depends, FastAPI, Request, Response
-from fastapi.responses import JSONResponse
+import asyncio
+from collections.abc import Callable
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
 
 from leyden.errors import LeydenError
-from leyden.server.access import check_access
+from leyden.server.access import Access
 from leyden.server.chat_completions import ChatFields, chat
 from leyden.server.completions import CompletionFields, complete
-from leyden.server.fields import read_body
-from leyden.server.responses import Json, error_body, error_response
+from leyden.server.errors import Fault
+from leyden.server.fields import Fields, parse_body, read_body
+from leyden.server.messages import count_tokens, create_message
+from leyden.server.messages_request import MessageFields
+from leyden.server.models import card, listing
+from leyden.server.responses import respond
+from leyden.server.responses_request import ResponseFields
 from leyden.server.service import Service
-from leyden.server.tokenize import TokenizeFields, tokenize
+from leyden.server.tokenize import DetokenizeFields, TokenizeFields, detokenize, tokenize
+from leyden.server.transport import Json, json_response
+
+_POSTS: dict[str, tuple[type[Fields], Callable[[Service, Any], Response]]] = {
+    "/v1/completions": (CompletionFields, complete),
+    "/v1/chat/completions": (ChatFields, chat),
+    "/v1/responses": (ResponseFields, respond),
+    "/v1/messages": (MessageFields, create_message),
+    "/v1/messages/count_tokens": (MessageFields, count_tokens),
+    "/tokenize": (TokenizeFields, tokenize),
+    "/detokenize": (DetokenizeFields, detokenize),
+}
 
 
-def create_app(service: Service) -> FastAPI:
-    app = FastAPI(openapi_url=None, dependencies=[Depends(check_access)])
+def _add_post(app: FastAPI, service: Service, path: str) -> None:
+    shape, handle = _POSTS[path]
+
+    def prepare(data: bytearray) -> Response:
+        fields = parse_body(data, shape)
+        service.check_model(fields.model)
+        return handle(service, fields)
+
+    async def post(request: Request) -> Response:
+        return await asyncio.to_thread(prepare, await read_body(request))
+
+    schema = {"$ref": f"#/components/schemas/{shape.__name__}"}
+    body = {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+    app.add_api_route(path, post, methods=["POST"], name=handle.__name__, openapi_extra=body)
+
+
+def create_app(service: Service, access: Access) -> ASGIApp:
+    app = FastAPI(title="Leyden", version=version("leyden"), openapi_url=None, redirect_slashes=False)
 
     @app.exception_handler(LeydenError)
-    async def refused(_: Request, error: LeydenError) -> Response:
-        return error_response(error)
+    async def refused(request: Request, error: LeydenError) -> Response:
+        return Fault.of(error).response(request.scope["path"])
 
     @app.exception_handler(HTTPException)
-    async def failed(_: Request, error: HTTPException) -> Response:
-        return JSONResponse(error_body(error.status_code, error.detail), error.status_code, error.headers)
+    async def failed(request: Request, error: HTTPException) -> Response:
+        return Fault(error.status_code, error.detail).response(request.scope["path"], error.headers)
 
     @app.exception_handler(ClientDisconnect)
     async def left(_: Request, error: ClientDisconnect) -> Response:
         return Response(status_code=400)
+
+    for path in _POSTS:
+        _add_post(app, service, path)
 
     @app.get("/health")
     async def health() -> Response:
@@ -36,25 +78,38 @@ def create_app(service: Service) -> FastAPI:
             raise HTTPException(503, service.engine.failure)
         return Response()
 
+    @app.get("/version")
+    async def release() -> Json:
+        return {"version": app.version}
+
     @app.get("/v1/models")
     async def models() -> Json:
-        card = {"id": service.name, "object": "model", "created": service.started, "owned_by": "leyden"}
-        return {"object": "list", "data": [card | {"max_model_len": service.engine.info.max_model_len}]}
+        return listing(service)
 
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return await complete(service, await read_body(request, CompletionFields))
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Json:
+        service.check_model(name)
+        return card(service)
 
-    @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        return await chat(service, await read_body(request, ChatFields))
-
-    @app.post("/tokenize")
-    async def tokens(request: Request) -> Response:
-        return JSONResponse(await tokenize(service, await read_body(request, TokenizeFields)))
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Json:
+        return service.prompter.info()
 
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(service.metrics.text(), media_type="text/plain; version=0.0.4; charset=utf-8")
 
-    return app
+    @cache
+    def description() -> Json:
+        shapes = dict.fromkeys(shape for shape, _ in _POSTS.values())
+        _, schemas = models_json_schema(
+            [(s, "validation") for s in shapes], ref_template="#/components/schemas/{model}"
+        )
+        paths = app.openapi()
+        return paths | {"components": {"schemas": paths["components"]["schemas"] | schemas["$defs"]}}
+
+    @app.get("/openapi.json", include_in_schema=False)
+    def openapi() -> Response:
+        return json_response(description())
+
+    return access.around(app)

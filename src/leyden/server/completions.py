@@ -1,6 +1,5 @@
 """POST /v1/completions"""
 
-import asyncio
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -8,27 +7,29 @@ from fastapi import Response
 from pydantic import Field, field_validator
 
 from leyden.chat.reply import Delta
-from leyden.server.fields import GenerationFields
-from leyden.server.generation import Generation
-from leyden.server.responses import Json
-from leyden.server.service import Service
-
-MAX_PROMPTS = 128
+from leyden.errors import RequestError
+from leyden.server.chunks import ChoiceFields, ChoiceWriter
+from leyden.server.fields import MAX_REPLIES, Unsupported
+from leyden.server.generation import Generation, Run, Step
+from leyden.server.service import Service, new_id
+from leyden.server.transport import Json
 
 
 def _is_prompt(value: object) -> bool:
     return isinstance(value, str) or (isinstance(value, list) and all(type(token) is int for token in value))
 
 
-class CompletionFields(GenerationFields):
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = GenerationFields.unsupported | {"suffix": ("",)}
+class CompletionFields(ChoiceFields):
+    unsupported: ClassVar[Unsupported] = ChoiceFields.unsupported | {"suffix": ("",)}
 
-    prompt: list[str | list[int]] = Field(max_length=MAX_PROMPTS)
+    prompt: list[str | list[int]] = Field(max_length=MAX_REPLIES)
     max_tokens: int = 16
+    max_completion_tokens: int | None = None
     logprobs: int | None = None
+    echo: bool = False
     add_special_tokens: bool = True
 
-    @field_validator("prompt", mode="before")
+    @field_validator("prompt", mode="before", json_schema_input_type=str | list[int] | list[str | list[int]])
     @classmethod
     def _one_prompt_or_many(cls, prompt: object) -> object:
         if _is_prompt(prompt):
@@ -37,50 +38,65 @@ class CompletionFields(GenerationFields):
             return prompt
         raise ValueError("it must be a text, a list of token ids, or a list of either")
 
+    @property
+    def longest(self) -> int:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
-class _Choice:
-    """Formats one prompt's reply, whole or a few deltas at a time."""
 
-    def __init__(self, service: Service, fields: CompletionFields, index: int, prompt: Sequence[int]) -> None:
-        self._service, self._fields, self._index = service, fields, index
-        self._unsent_prompt: Sequence[int] | None = prompt
-        self._offset = 0
+class _Writer(ChoiceWriter):
+    def __init__(self, generation: Generation, fields: CompletionFields) -> None:
+        super().__init__(generation, fields, "text_completion")
+        self._fields, self._service = fields, generation.service
+        self._offsets: dict[int, int] = {}  # of each choice that has begun
 
-    def format(self, deltas: Sequence[Delta]) -> Json:
-        choice: Json = {
-            "index": self._index,
-            "text": "".join(delta.text for delta in deltas),
-            "logprobs": None if self._fields.logprobs is None else self._logprobs(deltas),
-            "finish_reason": deltas[-1].finish_reason,
-        }
-        if self._fields.return_token_ids:
-            choice |= {"prompt_token_ids": self._unsent_prompt, "token_ids": [delta.token_id for delta in deltas]}
-            self._unsent_prompt = None
-        return choice
+    def chunk(self, run: Run, step: Step | None) -> Json:
+        return self._choice(run, [step.delta]) if step else self.choice(run, []) | {"text": ""}
 
-    def _logprobs(self, deltas: Sequence[Delta]) -> Json:
+    def answer(self, run: Run) -> Json:
+        return self._choice(run, run.reply.deltas)
+
+    def usage(self, completion: int | None = None) -> Json:
+        return super().usage(completion if self._fields.longest else 0)
+
+    def _choice(self, run: Run, deltas: Sequence[Delta]) -> Json:
+        fields, first = self._fields, run.index not in self._offsets
+        self._offsets.setdefault(run.index, 0)
+        # With no room for a reply, a token is still drawn, and left out.
+        deltas = deltas if fields.longest else []
+        choice = self.choice(run, deltas) | ({} if fields.longest else {"finish_reason": "length"})
+        choice["text"] = "".join(delta.text for delta in deltas)
+        if fields.return_token_ids:
+            choice["prompt_token_ids"] = run.prompt.ids if first else None
+        if fields.echo and first:
+            given = fields.prompt[run.index // fields.n]
+            echoed = given if isinstance(given, str) else self._service.prompter.tokenizer.decode(given)
+            choice["text"] = echoed + choice["text"]
+            scored = zip(run.prompt.ids[1:], run.start.scores, strict=False)
+            rest = [Delta(token_id=id, logprob=score.chosen, top_logprobs=score.top) for id, score in scored]
+            deltas = [Delta(token_id=run.prompt.ids[0]), *rest, *deltas]
+        return choice if fields.logprobs is None else choice | {"logprobs": self._logprobs(run.index, deltas)}
+
+    def _logprobs(self, index: int, deltas: Sequence[Delta]) -> Json:
         text = self._service.token_text
         tokens, offsets, tops = [text(delta.token_id) for delta in deltas], [], []
         for token, delta in zip(tokens, deltas, strict=True):
-            offsets.append(self._offset)
-            self._offset += len(token)
+            offsets.append(self._offsets[index])
+            self._offsets[index] += len(token)
             top: Json = {}  # tokens that are parts of a character all read U+FFFD: the likeliest keeps the key
             for other, logprob in (*delta.top_logprobs, (delta.token_id, delta.logprob)):
                 top.setdefault(text(other), logprob)
-            tops.append(top)
+            tops.append(None if delta.logprob is None else top)
         chosen = [delta.logprob for delta in deltas]
         return {"tokens": tokens, "token_logprobs": chosen, "top_logprobs": tops, "text_offset": offsets}
 
 
-async def complete(service: Service, fields: CompletionFields) -> Response:
-    service.check_model(fields.model)
-    sampling = fields.sampling(fields.max_tokens, fields.logprobs)
-    prompts = await asyncio.to_thread(
-        lambda: [service.prompter.raw(raw, fields.add_special_tokens, fields.cache_salt) for raw in fields.prompt]
-    )
-    generation = Generation(service, fields, prompts, sampling)
-    choices = [_Choice(service, fields, index, prompt.ids) for index, prompt in enumerate(prompts)]
-    envelope = service.envelope("cmpl", "text_completion")
-    if fields.stream:
-        return generation.streamed(envelope, lambda index, delta: choices[index].format([delta]))
-    return generation.whole(envelope, lambda index, reply: choices[index].format(reply.deltas))
+def complete(service: Service, fields: CompletionFields) -> Response:
+    if len(fields.prompt) * fields.n > MAX_REPLIES:
+        raise RequestError(f"The prompts times n are more than the limit of {MAX_REPLIES} replies.", "n")
+    sampling = fields.sampling(fields.longest or int(fields.echo), fields.logprobs)
+    answer, salt = fields.structure(fields.response_format, "response_format"), service.salt(fields.cache_salt)
+    most = service.engine.info.max_model_len - 1
+    prompts = [service.prompter.raw(raw, fields.add_special_tokens, salt, answer, most) for raw in fields.prompt]
+    scored = fields.echo and fields.logprobs is not None
+    generation = Generation(service, fields, prompts, sampling, new_id("cmpl-"), scored)
+    return generation.response(_Writer(generation, fields))

@@ -2,28 +2,42 @@
 
 import json
 import time
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 
 from fastapi import HTTPException, Request
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, field_validator, model_validator
 
-from leyden.chat.conversation import Conversation, request_error
+from leyden.chat.conversation import request_error
 from leyden.engine.types import Sampling
 from leyden.errors import RequestError
 
 MAX_BODY_BYTES = 32 << 20
+MAX_REPLIES = 128
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 MAX_SALT_LENGTH = 1024
+MAX_LISTED_TOKENS = 4096
 
-Body = TypeVar("Body", bound=BaseModel)
+# Lightning's template knows no levels of effort, so they are budgets of thinking tokens.
+Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_BUDGETS = {"minimal": 256, "low": 1024, "medium": 4096}
+
+T = TypeVar("T")
+Body = TypeVar("Body", bound="Fields")
+Many: TypeAlias = Annotated[list[T], Field(fail_fast=True)]
+Stops: TypeAlias = Annotated[list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], Field(max_length=MAX_STOPS)]
+Unsupported: TypeAlias = dict[str, tuple[object, ...]]  # fields, each with the values that ask for nothing
 
 
-async def read_body(request: Request, shape: type[Body]) -> Body:
+async def read_body(request: Request) -> bytearray:
     data = bytearray()
     async for chunk in request.stream():
         data += chunk
         if len(data) > MAX_BODY_BYTES:
             raise HTTPException(413, f"The request's body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB.")
+    return data
+
+
+def parse_body(data: bytearray, shape: type[Body]) -> Body:
     try:
         return shape.model_validate_json(data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError as error:
@@ -32,12 +46,25 @@ async def read_body(request: Request, shape: type[Body]) -> Body:
         raise request_error(error) from None
 
 
-class Fields(BaseModel):
+class Part(BaseModel):
     """Null means absent. Unknown fields pass, but a known one that would be ignored is refused."""
 
     model_config = ConfigDict(strict=True)
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}  # each with the values that ask for nothing
+    unsupported: ClassVar[Unsupported] = {}
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            raise ValueError("a JSON object is needed")
+        given = {name: value for name, value in body.items() if value is not None}
+        for name, harmless in cls.unsupported.items():
+            if name in given and given[name] not in harmless:
+                raise RequestError(f"{name} is not supported with the value {json.dumps(given[name])[:60]}.", name)
+        return given
+
+
+class Fields(Part):
     model: str | None = None
     cache_salt: str = Field("", max_length=MAX_SALT_LENGTH)
     _arrived: float = PrivateAttr(default_factory=time.monotonic)
@@ -46,78 +73,60 @@ class Fields(BaseModel):
     def arrived(self) -> float:
         return self._arrived
 
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, body: Any) -> Any:
-        if not isinstance(body, dict):
-            raise RequestError("The body must be a JSON object.")
-        given = {name: value for name, value in body.items() if value is not None}
-        for name, harmless in cls.unsupported.items():
-            if name in given and given[name] not in harmless:
-                raise RequestError(f"{name} is not supported with the value {json.dumps(given[name])[:60]}.", name)
-        return given
 
+class ThinkingFields(Part):
+    chat_template_kwargs: dict[str, Any] = {}
+    thinking_token_budget: int = Field(-1, ge=-1)
 
-class ConversationFields(Fields):
-    """`Conversation` checks these, away from the event loop."""
+    def template_settings(self, effort: Effort | None, enabled: bool | None = None) -> dict[str, Any]:
+        enabled = (effort and effort != "none") if enabled is None else enabled
+        implied = {"reasoning_effort": effort, "enable_thinking": enabled}
+        return {name: value for name, value in implied.items() if value is not None} | self.chat_template_kwargs
 
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
-        **dict.fromkeys(("functions", "documents"), ([],)),
-        **dict.fromkeys(("chat_template", "reasoning_effort", "thinking_token_budget"), ()),
-        "continue_final_message": (False,),
-        "include_reasoning": (True,),
-        "parallel_tool_calls": (True,),
-        "tool_choice": ("auto", "none"),
-    }
-
-    messages: Any = None
-    tools: Any = []
-    tool_choice: Any = "auto"
-    chat_template_kwargs: Any = {}
-
-    def conversation(self) -> Conversation:
-        return Conversation.parse(**{name: getattr(self, name) for name in Conversation.model_fields})
-
-
-class StreamOptions(BaseModel):
-    include_usage: bool | None = None
+    def budget(self, effort: Effort | None) -> int | None:
+        return self.thinking_token_budget if self.thinking_token_budget >= 0 else _BUDGETS.get(effort or "")
 
 
 class GenerationFields(Fields):
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
-        **dict.fromkeys(("n", "best_of", "repetition_penalty"), (1,)),
-        **dict.fromkeys(("presence_penalty", "frequency_penalty", "min_p", "min_tokens"), (0,)),
-        **dict.fromkeys(("echo", "use_beam_search", "include_stop_str_in_output"), (False,)),
-        **dict.fromkeys(("logit_bias", "structured_outputs", "stop_token_ids", "bad_words"), ({}, [])),
+    unsupported: ClassVar[Unsupported] = {
+        **dict.fromkeys(("best_of", "length_penalty"), (1,)),
+        **dict.fromkeys(("use_beam_search", "return_tokens_as_token_ids", "no_stop_trim"), (False,)),
+        **dict.fromkeys(("bad_words", "logits_processors"), ([],)),
         **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
-        **dict.fromkeys(("allowed_token_ids", "prompt_logprobs", "truncate_prompt_tokens"), ()),
-        "return_tokens_as_token_ids": (False,),
-        "skip_special_tokens": (True,),
-        "response_format": ({"type": "text"},),
+        **dict.fromkeys(("allowed_token_ids", "prompt_logprobs", "truncate_prompt_tokens", "prompt_embeds"), ()),
+        **dict.fromkeys(("skip_special_tokens", "separate_reasoning"), (True,)),
+        "priority": (0,),
     }
 
+    stream: bool = False
+    n: int = Field(1, ge=1, le=MAX_REPLIES)
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
+    min_p: float | None = None
     seed: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    logit_bias: dict[Annotated[str, Field(pattern=r"^-?[0-9]{1,10}$")], float] = Field({}, max_length=MAX_LISTED_TOKENS)
+    min_tokens: int = 0
     ignore_eos: bool = False
-    stop: list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] = Field([], max_length=MAX_STOPS)
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    return_token_ids: bool = False
+    stop: Stops = []
+    stop_token_ids: list[int] = Field([], max_length=MAX_LISTED_TOKENS)
+    include_stop_str_in_output: bool = False
 
-    @field_validator("stop", mode="before")
+    @field_validator("stop", mode="before", json_schema_input_type=str | Stops)
     @classmethod
     def _one_stop_or_many(cls, stop: object) -> object:
         return [stop] if isinstance(stop, str) else stop
 
-    def sampling(self, max_tokens: int | None, logprobs: int | None) -> Sampling:
-        return Sampling(
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            seed=self.seed,
-            max_tokens=max_tokens,
-            ignore_eos=self.ignore_eos,
-            logprobs=logprobs,
-        )
+    def sampling(self, max_tokens: int | None, logprobs: int | None = None, budget: int | None = None) -> Sampling:
+        alike = {name: value for name, value in vars(self).items() if name in Sampling.__dataclass_fields__}
+        bias = {int(token): bias for token, bias in self.logit_bias.items()}
+        own: dict[str, Any] = {
+            "max_tokens": max_tokens,
+            "logprobs": logprobs,
+            "thinking_token_budget": budget,
+            "logit_bias": bias,
+        }
+        return Sampling(**alike | own)

@@ -1,82 +1,159 @@
-"""Sending an answer that takes a while: whole or as server-sent events, and only while the client stays."""
+"""POST /v1/responses. Nothing is stored: a client sends its whole history."""
 
-import asyncio
-import json
-from collections.abc import AsyncGenerator, Callable, Coroutine
-from contextlib import AbstractContextManager, aclosing
-from typing import Any, TypeAlias
+import itertools
+import time
 
-from fastapi.responses import JSONResponse, Response, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from fastapi import Response
 
-from leyden.errors import LeydenError, OverloadedError, RequestError
+from leyden.chat.events import Arguments, CallEnd, CallStart, Event, Reasoning, Text
+from leyden.errors import LeydenError
+from leyden.server.errors import Fault
+from leyden.server.generation import Generation, Step
+from leyden.server.responses_request import ResponseFields
+from leyden.server.service import Service, new_id
+from leyden.server.transport import Json
 
-Json: TypeAlias = dict[str, Any]
-RETRY_SECONDS = 5
-
-
-def error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> Json:
-    kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
-    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
-
-
-def error_response(error: LeydenError) -> JSONResponse:
-    if isinstance(error, RequestError):
-        status = 404 if error.code == "model_not_found" else 400
-        return JSONResponse(error_body(status, str(error), error.param, error.code), status)
-    if isinstance(error, OverloadedError):
-        return JSONResponse(error_body(429, str(error), code="queue_full"), 429, {"Retry-After": str(RETRY_SECONDS)})
-    return JSONResponse(error_body(500, str(error)), 500)
+# For each type of item: the name of its events, and the field that they fill.
+_WRITTEN = {
+    "reasoning": ("reasoning_text", "text"),
+    "message": ("output_text", "text"),
+    "function_call": ("function_call_arguments", "arguments"),
+    "custom_tool_call": ("custom_tool_call_input", "input"),
+}
 
 
-async def _while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> None:
-    async def disconnection() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+class _Writer:
+    named_events = True
 
-    tasks = [asyncio.create_task(work), asyncio.create_task(disconnection())]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        for task in done:
-            task.result()
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+    def __init__(self, generation: Generation, fields: ResponseFields) -> None:
+        self._generation, self._fields, self._numbers = generation, fields, itertools.count()
+        self._created = int(time.time())
+        self._output: list[Json] = []
+        self._begun = 0  # items, with any call that never ended
+        self._open: Json | None = None
+        self._pieces: list[str] = []
+        self._input_key: str | None = None  # a custom tool's input is its call's first parameter
+
+    def opening(self) -> list[Json]:
+        return [self._event("created", response=self._response("in_progress")), *self.keep_alive()]
+
+    def keep_alive(self) -> list[Json]:
+        return [self._event("in_progress", response=self._response("in_progress"))]
+
+    def step(self, step: Step) -> list[Json]:
+        events = [one for event in step.events for one in self._write(event)]
+        if finish := step.delta.finish_reason:
+            events += self._leave("incomplete" if finish == "length" else "completed")
+        return events
+
+    def closing(self) -> list[Json]:
+        response = self.whole()
+        return [self._event(response["status"], response=response)]
+
+    def failure(self, error: LeydenError) -> list[Json]:
+        fault = Fault.of(error)
+        reason = {"code": "invalid_prompt" if fault.status < 500 else "server_error", "message": fault.message}
+        return [self._event("failed", response=self._response("failed") | {"error": reason})]
+
+    def whole(self) -> Json:
+        usage, cut = self._generation.usage(), self._generation.runs[0].reply.finish == "length"
+        counts = {
+            "input_tokens": usage.prompt,
+            "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+            "output_tokens": usage.completion,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+            "total_tokens": usage.prompt + usage.completion,
+        }
+        ending = {"usage": counts, "incomplete_details": {"reason": "max_output_tokens"} if cut else None}
+        return self._response("incomplete" if cut else "completed") | ending | self._generation.account()
+
+    def _response(self, status: str) -> Json:
+        settings = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature", "top_p"}
+        choice, tools = self._fields.tool_choice, self._fields.tools
+        return self._fields.model_dump(include=settings) | {
+            "id": self._generation.id,
+            "object": "response",
+            "created_at": self._created,
+            "model": self._generation.service.name,
+            "status": status,
+            "output": list(self._output),
+            "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_unset=True),
+            "tools": [t.model_dump(exclude_unset=True) for t in tools if t.type in ("function", "custom", "namespace")],
+            "store": False,
+            **dict.fromkeys(("error", "incomplete_details", "usage")),
+        }
+
+    def _write(self, event: Event) -> list[Json]:
+        match event:
+            case Reasoning(text) if self._fields.include_reasoning:
+                return self._enter({"type": "reasoning", "summary": [], "content": []}, "rs_") + self._add(text)
+            case Text(text):
+                return self._enter({"type": "message", "role": "assistant", "content": []}, "msg_") + self._add(text)
+            case CallStart(id, name):
+                self._input_key, offered = None, self._fields.offered.get(name)
+                call: Json = {"type": "function_call", "call_id": id, "name": offered.tool.name if offered else name}
+                call |= {"namespace": offered.namespace} if offered and offered.namespace else {}
+                if offered and offered.tool.type == "custom":
+                    return self._enter(call | {"type": "custom_tool_call", "input": ""}, "ctc_")
+                return self._enter(call | {"arguments": ""}, "fc_")
+            case Arguments(json, key, text):
+                self._input_key = self._input_key or key
+                raw = self._open and self._open["type"] == "custom_tool_call"
+                return self._add(text * (key == self._input_key) if raw else json)
+            case CallEnd():
+                return self._close("completed")
+        return []
+
+    def _enter(self, item: Json, prefix: str) -> list[Json]:
+        if self._open and self._open["type"] == item["type"]:
+            return []
+        events = self._leave("completed")
+        self._open, self._pieces = {"id": new_id(prefix), "status": "in_progress"} | item, []
+        self._begun += 1
+        events.append(self._event("output_item.added", output_index=self._begun - 1, item=self._open))
+        return events + ([self._about("content_part.added", part=self._part(""))] if "content" in item else [])
+
+    def _add(self, piece: str) -> list[Json]:
+        assert self._open
+        self._pieces.append(piece)
+        return [self._about(f"{_WRITTEN[self._open['type']][0]}.delta", delta=piece)] if piece else []
+
+    def _leave(self, status: str) -> list[Json]:
+        """A call that has not ended is never done: that event is what makes a client run it."""
+        if self._open and "call_id" in self._open:
+            self._open = None
+        return self._close(status) if self._open else []
+
+    def _close(self, status: str) -> list[Json]:
+        assert self._open
+        (name, field), text = _WRITTEN[self._open["type"]], "".join(self._pieces)
+        events, item = [self._about(f"{name}.done", **{field: text})], self._open | {"status": status}
+        if "content" in item:
+            item["content"] = [self._part(text)]
+            events.append(self._about("content_part.done", part=self._part(text)))
+        else:
+            item[field] = text
+        self._output.append(item)
+        self._open = None
+        return [*events, self._event("output_item.done", output_index=self._begun - 1, item=item)]
+
+    def _part(self, text: str) -> Json:
+        assert self._open
+        kind = _WRITTEN[self._open["type"]][0]
+        return {"type": kind, "text": text} | ({"annotations": []} if kind == "output_text" else {})
+
+    def _about(self, kind: str, **fields: object) -> Json:
+        assert self._open
+        fields |= {"content_index": 0} if "content" in self._open else {"name": self._open["name"]}
+        fields |= {"logprobs": []} if kind.startswith("output_text") else {}
+        return self._event(kind, item_id=self._open["id"], output_index=self._begun - 1, **fields)
+
+    def _event(self, kind: str, **fields: object) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
 
-class Eventual(Response):
-    """One JSON object, once it is ready. `place` is held for as long as the work goes on."""
-
-    def __init__(self, answer: Callable[[], Coroutine[Any, Any, Json]], place: AbstractContextManager[None]) -> None:
-        super().__init__()
-        self._answer, self._place = answer, place
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def respond() -> None:
-            with self._place:
-                await JSONResponse(await self._answer())(scope, receive, send)
-
-        await _while_connected(respond(), receive)
-
-
-class Events(StreamingResponse):
-    def __init__(self, events: AsyncGenerator[Json, None], place: AbstractContextManager[None]) -> None:
-        self._lines, self._place = self._format(events), place
-        super().__init__(self._lines, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
-
-    @staticmethod
-    async def _format(events: AsyncGenerator[Json, None]) -> AsyncGenerator[str, None]:
-        # Escaped to ASCII: some clients split lines at U+2028 and its kin.
-        try:
-            async with aclosing(events):
-                async for event in events:
-                    yield f"data: {json.dumps(event, separators=(',', ':'))}\n\n"
-        except LeydenError as error:
-            yield f"data: {json.dumps(error_body(500, str(error)))}\n\n"
-        yield "data: [DONE]\n\n"
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._place:
-            async with aclosing(self._lines):
-                await _while_connected(self.stream_response(send), receive)
+def respond(service: Service, fields: ResponseFields) -> Response:
+    sampling = fields.sampling(fields.max_output_tokens, budget=fields.budget(fields.reasoning.effort))
+    prompt = service.prompt(fields.conversation(), fields.cache_salt)
+    generation = Generation(service, fields, [prompt], sampling, new_id("resp_"))
+    return generation.response(_Writer(generation, fields))

@@ -15,7 +15,7 @@ from leyden.chat.prompts import Prompter
 from leyden.engine.process import EngineProcess
 from leyden.engine.types import EngineOptions
 from leyden.errors import EngineError, LeydenError
-from leyden.server.access import is_loopback
+from leyden.server.access import Access
 from leyden.server.app import create_app
 from leyden.server.service import Service
 
@@ -23,29 +23,38 @@ DRAIN_SECONDS = 60
 log = logging.getLogger(__name__)
 
 
-def listen(host: str, port: int) -> socket.socket:
-    if not is_loopback(host):
-        raise LeydenError(f"--host {host} is not a loopback address; the server has no access control to guard it.")
+def listen(host: str, port: int, access: Access) -> socket.socket:
+    if not (access.loopback or access.key):
+        raise LeydenError(f"--host {host} is not a loopback address, so it needs --api-key-file.")
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except UnicodeError:
+        raise LeydenError(f"--host {host!r} is not an address.") from None
     except OSError as error:
-        raise LeydenError(f"Cannot listen on {host} port {port}: {os.strerror(error.errno or 0)}.") from None
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "there is no such address"
+        raise LeydenError(f"Cannot listen on {host} port {port}: {reason}.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
     return listener
 
 
-def serve(listener: socket.socket, folder: Path, name: str, options: EngineOptions, max_queue: int) -> None:
+def serve(
+    listener: socket.socket, folder: Path, name: str, options: EngineOptions, max_queue: int, access: Access
+) -> None:
     with closing(EngineProcess(folder, options)) as engine:
-        service = Service(name, Prompter(folder), engine, options.max_num_seqs + max_queue)  # while the engine loads
-        asyncio.run(_serve(listener, service))
+        prompter = Prompter(folder)  # while the engine loads
+        asyncio.run(
+            _serve(listener, Service(name, prompter, engine, options.max_num_seqs + max_queue, access.key), access)
+        )
     if engine.failure:
         raise EngineError(engine.failure)
 
 
-async def _serve(listener: socket.socket, service: Service) -> None:
-    app = create_app(service)
+async def _serve(listener: socket.socket, service: Service, access: Access) -> None:
+    app = create_app(service, access)
     await service.engine.ready()
-    config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=DRAIN_SECONDS)
+    config = uvicorn.Config(
+        app, log_config=None, access_log=False, lifespan="off", ws="none", timeout_graceful_shutdown=DRAIN_SECONDS
+    )
     server = uvicorn.Server(config)
 
     def stop(*_: object) -> None:

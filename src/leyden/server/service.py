@@ -1,22 +1,30 @@
 """What the routes share: the served model, its engine and its queue."""
 
 import asyncio
+import hashlib
 import itertools
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from leyden.chat.conversation import Message
+from leyden.chat.conversation import Conversation, Message
 from leyden.chat.prompts import Prompt, Prompter
 from leyden.engine.process import EngineProcess
 from leyden.errors import OverloadedError, RequestError
 from leyden.server.metrics import Metrics
-from leyden.server.responses import Json
+from leyden.server.transport import Json
+
+ANY_MODEL = "leyden"  # a name that every server answers to, so that a client's set-up can outlast a model
+
+
+def new_id(prefix: str) -> str:
+    return prefix + uuid.uuid4().hex
 
 
 class Service:
-    def __init__(self, name: str, prompter: Prompter, engine: EngineProcess, capacity: int) -> None:
+    def __init__(self, name: str, prompter: Prompter, engine: EngineProcess, capacity: int, key: str | None) -> None:
+        self._key_digest = hashlib.sha256(key.encode()).hexdigest() if key else ""
         self.name, self.prompter, self.engine, self._capacity = name, prompter, engine, capacity
         self.metrics = Metrics(name, engine)
         self.started = int(time.time())
@@ -24,15 +32,22 @@ class Service:
         self._guessing: set[asyncio.Task[None]] = set()
 
     def check_model(self, name: str | None) -> None:
-        if name and name != self.name:
+        if name and name not in (self.name, ANY_MODEL):
             message = f"The model {name[:200]!r} is not served here; this server has {self.name!r}."
             raise RequestError(message, "model", "model_not_found")
+
+    def salt(self, given: str) -> str:
+        """State that was saved under one key is not served under another."""
+        return self._key_digest + given
+
+    def prompt(self, conversation: Conversation, salt: str) -> Prompt:
+        return self.prompter.chat(conversation, self.salt(salt), self.engine.info.max_model_len - 1)
 
     @contextmanager
     def admission(self, count: int) -> Iterator[None]:
         """Places for `count` sequences, running or waiting."""
         if count > self._capacity:
-            raise RequestError(f"{count} prompts are more than the {self._capacity} that the queue holds.", "prompt")
+            raise RequestError(f"{count} replies are more than the {self._capacity} that the queue holds.", "prompt")
         if self.metrics.admitted + count > self._capacity:
             self.metrics.rejected.inc()
             raise OverloadedError(f"The queue is full: {self.metrics.admitted} requests are running or waiting.")
@@ -52,8 +67,8 @@ class Service:
             self._guessing.add(task := asyncio.create_task(guess()))
             task.add_done_callback(self._guessing.discard)
 
-    def envelope(self, prefix: str, kind: str) -> Json:
-        return {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": self.name}
+    def envelope(self, id: str, kind: str) -> Json:
+        return {"id": id, "object": kind, "created": int(time.time()), "model": self.name}
 
     def token_bytes(self, token: int) -> bytes:
         return self.prompter.tokenizer.token_bytes(token)

@@ -1,0 +1,52 @@
+"""Finding one's way in a JSON schema, which may be malformed or refer to itself."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+from urllib.parse import unquote
+
+_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
+_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+_DATA = ("const", "enum", "default", "examples")
+
+
+def type_of(value: Any) -> str:
+    return _TYPES.get(type(value), "null")
+
+
+def resolve(reference: Any, root: Any) -> Any:
+    """What a `$ref` within the schema points to, or None."""
+    if not (isinstance(reference, str) and reference.startswith("#")):
+        return None
+    target = root
+    for step in unquote(reference).split("/")[1:]:
+        steps = {str(n): item for n, item in enumerate(target)} if isinstance(target, list) else target
+        target = steps.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(steps, dict) else None
+    return target
+
+
+def alternatives(schema: Any, root: Any) -> Iterator[dict[str, Any]]:
+    """A schema and all that it refers to or combines, each once."""
+    pending, seen = [schema], set()
+    while pending:
+        if not isinstance(node := pending.pop(), dict) or id(node) in seen:
+            continue
+        seen.add(id(node))
+        yield node
+        for key in ("anyOf", "oneOf", "allOf"):
+            pending += node[key] if isinstance(node.get(key), list) else []
+        pending.append(resolve(node.get("$ref"), root))
+
+
+def rewritten(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+    """A copy in which `change` has been applied to the schema and each one within it."""
+    if isinstance(schema, list):
+        return [rewritten(item, change) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    copy = {}
+    for key, value in schema.items():
+        if key in _NAMED_SCHEMAS and isinstance(value, dict):
+            copy[key] = {name: rewritten(item, change) for name, item in value.items()}
+        else:
+            copy[key] = value if key in _DATA else rewritten(value, change)
+    return change(copy)

@@ -1,0 +1,54 @@
+"""GET /v1/models: one body that OpenAI's clients, Anthropic's and Codex can each read."""
+
+from datetime import UTC, datetime
+
+from leyden.server.service import ANY_MODEL, Service
+from leyden.server.transport import Json
+
+# Codex puts this in place of its own system prompt.
+_INSTRUCTIONS = """\
+You are a coding agent that works in the user's terminal, inside their repository.
+Carry each task through: read the code that matters, make the change, and run the tests that cover it.
+Use the tools to look things up instead of guessing. Search with `rg`, and edit files with `apply_patch`.
+Follow any AGENTS.md that applies, keep to the code's style, and leave unrelated changes alone.
+Do not commit, or run destructive commands, unless you are asked to.
+End with a short account of what you did and what you could not check.
+"""
+
+
+def card(service: Service) -> Json:
+    return {
+        "id": service.name,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "leyden",
+        "max_model_len": service.engine.info.max_model_len,
+        "type": "model",
+        "display_name": service.name,
+        "created_at": datetime.fromtimestamp(service.started, UTC).isoformat(),
+    }
+
+
+def _for_codex(service: Service, name: str) -> Json:
+    return {
+        "slug": name,
+        "display_name": name,
+        "context_window": service.engine.info.max_model_len,
+        "base_instructions": _INSTRUCTIONS,
+        "shell_type": "default",
+        "visibility": "list" if name == service.name else "hide",
+        "supported_in_api": True,
+        "priority": 0,
+        "truncation_policy": {"mode": "tokens", "limit": 10_000},
+        "input_modalities": ["text"],
+        "support_verbosity": False,
+        "supported_reasoning_levels": [],
+        "experimental_supported_tools": [],
+        "apply_patch_tool_type": "freeform",
+    }
+
+
+def listing(service: Service) -> Json:
+    catalog = [_for_codex(service, name) for name in dict.fromkeys((service.name, ANY_MODEL))]
+    pages = {"has_more": False, "first_id": service.name, "last_id": service.name}
+    return {"object": "list", "data": [card(service)], "models": catalog} | pages

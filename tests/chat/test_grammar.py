@@ -1,0 +1,103 @@
+"""Whatever text a grammar admits, the parser reads as calls that jsonschema accepts."""
+
+import json
+import random
+
+import jsonschema
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+
+from leyden.chat.conversation import Conversation
+from leyden.chat.grammar import reply_grammar
+from leyden.chat.structure import FORMATS
+from leyden.errors import RequestError
+from tests.chat.test_parser import parse
+
+BYTES = LLTokenizer("byte")
+LURES = ["\n</parameter>\n", "</parameter>", "<parameter=a>", "</function>\n</tool_call>", '"', "}", "]", "\n", "None"]
+NODE = {"type": "object", "properties": {"next": {"anyOf": [{"$ref": "#/$defs/Node"}, {"type": "null"}]}}}
+SCHEMAS = [
+    {"type": "string"},
+    {"type": ["string", "null"]},
+    {"type": "string", "minLength": 2, "maxLength": 4},
+    {"type": "string", "pattern": r"^\d{2}/x$|^b|c$"},
+    {"enum": ["red", "two\nlines", 3, None, True]},
+    {"type": "integer", "minimum": 5, "maximum": 50},
+    {"anyOf": [{"type": "boolean"}, {"type": "null"}, {"const": "auto"}]},
+    {"type": "array", "items": {"enum": ["</parameter>", 1]}, "maxItems": 3},
+    {"$ref": "#/$defs/Node"},
+    {"allOf": [{"type": "string"}, {"enum": ["a", "bb", 1]}], "minLength": 2},
+    *({"type": "string", "format": name} for name in FORMATS),
+]
+
+
+def grammar_of(parameters, **fields):
+    tools = [
+        {"type": "function", "function": {"name": "f", "parameters": parameters, "strict": fields.pop("strict", True)}}
+    ]
+    return reply_grammar(Conversation.parse(messages=[{"role": "user"}], tools=tools, **fields), thinking=False)
+
+
+def admits(grammar, text):
+    matcher = LLMatcher(BYTES, grammar, log_level=0)
+    return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
+
+def wander(grammar, rng):
+    matcher, text = LLMatcher(BYTES, grammar), b""
+    while not matcher.is_accepting():
+        piece = list(rng.choice(LURES).encode())
+        if rng.random() < 0.5 or matcher.validate_tokens(piece) < len(piece):
+            bias = matcher.compute_logit_bias()
+            piece = [rng.choice([byte for byte in range(128) if bias[byte]])]
+        assert matcher.consume_tokens(piece), matcher.get_error()
+        text += bytes(piece)
+    return text.decode()
+
+
+@pytest.mark.parametrize("schema", SCHEMAS, ids=lambda schema: json.dumps(schema)[:50])
+def test_every_admitted_call_fits_its_schema(schema):
+    parameters = {
+        "type": "object",
+        "properties": {"b": {"type": "boolean"}, "a": schema},
+        "required": ["a"],
+        "additionalProperties": False,
+        "$defs": {"Node": NODE | {"additionalProperties": False}},
+    }
+    grammar, rng = grammar_of(parameters, tool_choice="required"), random.Random(0)
+    checker = jsonschema.Draft202012Validator(parameters, format_checker=jsonschema.FormatChecker())
+    for _ in range(25):
+        _, content, (call,) = parse([wander(grammar, rng)], tools={"f": parameters})
+        assert content == ""
+        checker.validate(call["arguments"])
+
+
+def test_the_calls_of_the_shared_cases_are_admitted_as_the_model_wrote_them(shared):
+    cases = [json.loads(line) for line in (shared / "cases/model-output.jsonl").read_text().splitlines()]
+    cases = [case for case in cases if case["expect"]["finish_reason"] == "tool_calls"]
+    assert len(cases) >= 17
+    for case in cases:
+        tools = [{"function": tool["function"] | {"strict": True}} for tool in case["tools"]]
+        grammar = reply_grammar(Conversation.parse(messages=[{"role": "user"}], tools=tools), thinking=False)
+        compact = case["name"] != "nested_array_over_several_lines"
+        assert admits(grammar, case["text"].rpartition("</think>")[2]) == compact, case["name"]
+
+
+def test_a_strict_tool_leaves_text_free_but_no_call_unchecked():
+    grammar = grammar_of({"properties": {"a": {"type": "integer"}}, "required": ["a"]})
+    call = "<tool_call>\n<function=f>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>"
+    assert all(admits(grammar, text) for text in ("No <tool_call> here.", call, f"Now:\n{call}\n{call}\n"))
+    twice = call.replace("</function>", "<parameter=a>\n1\n</parameter>\n</function>")
+    wrong = ("", " ", twice, call.replace("1", "x"), call.replace("=f", "=g"), "Now " + call.replace("\n", ""))
+    assert not any(admits(grammar, text) for text in wrong)
+
+
+@pytest.mark.parametrize(
+    "schema", [{"not": {"const": 1}}, {"$ref": "#/properties/a"}, {"type": "array", "uniqueItems": True}, 3]
+)
+def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict(schema):
+    parameters = {"properties": {"a": schema}}
+    with pytest.raises(RequestError, match="tools cannot be enforced: in f, "):
+        grammar_of(parameters)
+    loose = grammar_of(parameters, strict=False, tool_choice="required")
+    assert admits(loose, "<tool_call>\n<function=f>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>")
