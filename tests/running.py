@@ -18,6 +18,7 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from leyden.engine.process import WORKER
 from leyden.engine.runner import Runner
 from leyden.engine.types import EngineOptions
 from leyden.ops.backend import PAGE_TOKENS, Segment
@@ -89,5 +90,5 @@ def metrics(api):
 
 
 def engine_of(api):
-    (engine,) = psutil.Process(api.process.pid).children()
+    (engine,) = (p for p in psutil.Process(api.process.pid).children() if WORKER in p.cmdline())
     return engine

@@ -65,7 +65,7 @@ def test_every_admitted_call_fits_its_schema(schema):
         "$defs": {"Node": NODE | {"additionalProperties": False}},
     }
     grammar, rng = grammar_of(parameters, tool_choice="required"), random.Random(0)
-    checker = jsonschema.Draft202012Validator(parameters, format_checker=jsonschema.FormatChecker())
+    checker = jsonschema.Draft202012Validator(parameters, format_checker=jsonschema.Draft202012Validator.FORMAT_CHECKER)
     for _ in range(25):
         _, content, (call,) = parse([wander(grammar, rng)], tools={"f": parameters})
         assert content == ""

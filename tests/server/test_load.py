@@ -48,7 +48,7 @@ def test_a_full_queue_answers_429_and_clients_that_leave_free_their_places(parro
 def test_64_clients_a_third_of_them_leaving_lose_nothing(hybrid, tmp_path):
     rng, llm = random.Random(0), LLM(hybrid, cache_bytes=0)
     starts = [rng.choices(range(2, 250), k=300) for _ in range(3)]
-    prompts = [rng.choice(starts) + rng.choices(range(2, 250), k=rng.randrange(50)) for _ in range(64)]
+    prompts = [rng.choice(starts) + rng.choices(range(2, 250), k=rng.randint(1, 50)) for _ in range(64)]
 
     def client(n):
         leaves, received = n % 3 == 0, []
@@ -64,7 +64,13 @@ def test_64_clients_a_third_of_them_leaving_lose_nothing(hybrid, tmp_path):
         return received
 
     with server(hybrid, tmp_path / "log", "--cache-size", "256MiB") as api, ThreadPoolExecutor(64) as pool:
-        results = list(pool.map(client, range(64)))
+        engine_of(api).suspend()  # so that they arrive together: a snapshot cannot be taken in hindsight
+        try:
+            results = pool.map(client, range(64))
+            wait_for(lambda: load(api) == (0, 64))
+        finally:
+            engine_of(api).resume()
+        results = list(results)
         wait_for(lambda: load(api) == (0, 0))
         values = metrics(api)
     for n, received in enumerate(results):
@@ -73,7 +79,7 @@ def test_64_clients_a_third_of_them_leaving_lose_nothing(hybrid, tmp_path):
     assert (values["vllm:request_success_total"], values["vllm:request_generation_tokens_sum"]) == (42, 42 * 60)
     assert values["vllm:time_to_first_token_seconds_count"] == 64
     assert values["vllm:prompt_tokens_total"] == sum(map(len, prompts))
-    assert values["vllm:prefix_cache_hits_total"] >= 61 * 285
+    assert values["vllm:prefix_cache_hits_total"] >= 61 * 300
     assert values["vllm:kv_cache_usage_perc"] == 0
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from leyden.chat.call_grammar import SHARED_RULES, UnenforceableError, tool_rules
 from leyden.chat.conversation import Conversation
-from leyden.chat.structure import Structure, check_size, flaw, literal, refusal
+from leyden.chat.structure import Structure, check_size, literal, refusal
+from leyden.chat.trial import flaw
 
 _CALLS = r"""
 calls: call (/\n{1,2}/? "<tool_call>\n<function=" call)* "\n"?

@@ -2,10 +2,9 @@
 
 import json
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, Literal
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from leyden.chat.schemas import rewritten
@@ -85,15 +84,3 @@ def check_size(source: Any, param: str) -> None:
 
 def refusal(param: str, reason: str) -> RequestError:
     return RequestError(f"{param} cannot be enforced: {reason.strip().splitlines()[0][:300].rstrip('.')}.", param)
-
-
-@cache
-def _bytes() -> LLTokenizer:
-    return LLTokenizer("byte")
-
-
-def flaw(grammar: str) -> str | None:
-    """Why a grammar does not compile, or admits no text at all."""
-    matcher = LLMatcher(_bytes(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-    matcher.compute_bitmask()
-    return matcher.get_error() or None
