@@ -71,15 +71,17 @@ struct Layout {
   std::vector<Segment> segments;
   int64_t rows = 0, slots = 0, pages = 0;
 
-  explicit Layout(const std::vector<std::tuple<int32_t, int32_t, int32_t, std::vector<int32_t>>>& list) {
-    for (const auto& [count, position, slot, table] : list) {
-      REQUIRE(count > 0 && position >= 0 && slot >= 0);
+  using Listed = std::vector<std::tuple<int32_t, int32_t, int32_t, std::vector<int32_t>, int32_t>>;
+
+  explicit Layout(const Listed& list) {
+    for (const auto& [count, position, slot, table, tentative] : list) {
+      REQUIRE(count > 0 && position >= 0 && slot >= 0 && tentative >= 0 && tentative <= count);
       REQUIRE(std::ssize(table) * kPageTokens >= int64_t{position} + count);
       for (const int32_t page : table) {
         REQUIRE(page >= 0);
         pages = std::max(pages, int64_t{page} + 1);
       }
-      segments.push_back({rows, count, position, slot, table});
+      segments.push_back({rows, count, position, slot, table, tentative});
       rows += count;
       slots = std::max(slots, int64_t{slot} + 1);
     }
@@ -127,11 +129,17 @@ class Cpu {
     run(kernels_.scan, Scan{x, b, c, dt, a.data(), d.data(), dt_bias.data(), groups, states, layout.segments}, y);
   }
 
-  void attention(In q, In k, In v, int64_t head_dim, Rows<uint16_t> pages, const Layout& layout, Out y) {
-    REQUIRE(same_shape(q, y) && same_shape(k, v) && q.count == layout.rows && k.count == q.count);
-    REQUIRE(head_dim > 0 && k.width > 0 && k.width % head_dim == 0 && q.width > 0 && q.width % k.width == 0);
-    REQUIRE(pages.count >= layout.pages && pages.width == k.width / head_dim * page_halves(head_dim));
-    run(kernels_.attention, Attention{q, k, v, head_dim, pages, layout.segments}, y);
+  void remember(In k, In v, int64_t head_dim, Rows<uint16_t> pages, const Layout& layout) {
+    run(kernels_.remember, paged(k, v, head_dim, pages, layout));
+  }
+
+  void attention(In q, In k, In v, int64_t head_dim, Rows<uint16_t> pages, const Layout& layout, int64_t skip, Out y) {
+    Attention in = paged(k, v, head_dim, pages, layout);
+    REQUIRE(same_shape(q, y) && q.count == k.count && q.width > 0 && q.width % k.width == 0);
+    REQUIRE(skip >= 0 && skip < kPageTokens);
+    in.q = q;
+    in.skip = skip;
+    run(kernels_.attention, in, y);
   }
 
   void rope(In x, In cos, In sin, Out y) {
@@ -170,6 +178,12 @@ class Cpu {
     for (const Kernels* kernels : supported_tiers())
       if (tier == kernels->name) return *kernels;
     throw std::invalid_argument("this CPU cannot run the kernel tier " + tier);
+  }
+
+  static Attention paged(In k, In v, int64_t head_dim, Rows<uint16_t> pages, const Layout& layout) {
+    REQUIRE(same_shape(k, v) && k.count == layout.rows && head_dim > 0 && k.width > 0 && k.width % head_dim == 0);
+    REQUIRE(pages.count >= layout.pages && pages.width == k.width / head_dim * page_halves(head_dim));
+    return {{}, k, v, head_dim, pages, layout.segments};
   }
 
   static int checked(int threads) {
@@ -226,8 +240,7 @@ NB_MODULE(_kernels, m) {
   nb::class_<Experts>(m, "Experts")
       .def(nb::init<const std::vector<OwnedMatrix>&, const std::vector<OwnedMatrix>&>())
       .def_prop_ro("rows", [](const Experts& experts) { return experts.down[0].rows; });
-  nb::class_<Layout>(m, "Layout")
-      .def(nb::init<const std::vector<std::tuple<int32_t, int32_t, int32_t, std::vector<int32_t>>>&>());
+  nb::class_<Layout>(m, "Layout").def(nb::init<const Layout::Listed&>());
   nb::class_<Cpu>(m, "Cpu")
       .def(nb::init<const std::string&, int>())
       .def("linear", &Cpu::linear)
@@ -235,6 +248,7 @@ NB_MODULE(_kernels, m) {
       .def("moe", &Cpu::moe)
       .def("conv", &Cpu::conv)
       .def("scan", &Cpu::scan)
+      .def("remember", &Cpu::remember)
       .def("attention", &Cpu::attention)
       .def("rope", &Cpu::rope)
       .def("rms_norm", &Cpu::rms_norm)

@@ -42,6 +42,7 @@ struct Segment {
   int64_t position;  // of its first row; at 0 the sequence's recurrent state is taken as zero
   int64_t slot;
   std::vector<int32_t> pages;
+  int64_t tentative;  // this many of its last rows leave no trace in the recurrent state
 };
 using Segments = std::span<const Segment>;
 
@@ -56,6 +57,7 @@ struct Attention {
   int64_t head_dim;
   Rows<uint16_t> pages;
   Segments segments;
+  int64_t skip = 0;  // leading positions that no query sees
 };
 
 struct Scan {
@@ -86,6 +88,7 @@ struct Kernels {
   void (*moe)(Pool&, const Moe&, Out);
   void (*conv)(Pool&, In x, In taps, const float* bias, Out states, Segments, Out);
   void (*scan)(Pool&, const Scan&, Out);
+  void (*remember)(Pool&, const Attention&);
   void (*attention)(Pool&, const Attention&, Out);
   void (*rope)(Pool&, In x, In cos, In sin, Out);
   void (*rms_norm)(Pool&, In x, const float* weight, int64_t groups, float eps, Out);

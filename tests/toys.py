@@ -2,6 +2,7 @@
 
 import json
 
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -48,7 +49,20 @@ def write_hybrid(folder):
         ssm_state_size=12, n_routed_experts=6, num_experts_per_tok=2, moe_intermediate_size=28, eos_token_id=1,
         moe_shared_expert_intermediate_size=36, routed_scaling_factor=2.5, max_position_embeddings=8192,
     )  # fmt: skip
-    return _write(folder, config, torch.bfloat16)
+    _write(folder, config, torch.bfloat16)
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    predictor = {
+        name.replace(f"backbone.layers.{theirs}.", f"mtp.layers.{ours}."): tensor.flip(0)
+        for ours, theirs in enumerate((2, 1))  # an attention block and a block of experts
+        for name, tensor in tensors.items()
+        if name.startswith(f"backbone.layers.{theirs}.")
+    }
+    predictor |= {
+        f"mtp.layers.{name}.weight": torch.rand(44) + 0.5 for name in ("0.enorm", "0.hnorm", "1.final_layernorm")
+    }
+    predictor["mtp.layers.0.eh_proj.weight"] = torch.randn(44, 88) / 9
+    safetensors.torch.save_file(tensors | predictor, folder / "model.safetensors", {"format": "pt"})
+    return folder
 
 
 def write_llama(folder):

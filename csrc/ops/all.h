@@ -16,5 +16,5 @@ namespace {
 }  // namespace
 
 extern const Kernels kKernels = {
-    kName, linear, route, moe, conv, scan, attention, rope, rms_norm, relu2, silu_gate, log_softmax, sample,
+    kName, linear, route, moe, conv, scan, remember, attention, rope, rms_norm, relu2, silu_gate, log_softmax, sample,
 };

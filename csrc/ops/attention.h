@@ -108,6 +108,7 @@ struct QueryBlock {
     for (int64_t i = 0; i < q.count; ++i) {
       float *row = scores + i * kStride, *stats = result + i * stride() + width();
       const int64_t seen = std::clamp<int64_t>(kv.segment.position + first + i / group() + 1 - start, 0, length);
+      std::fill_n(row, std::clamp<int64_t>(kv.in.skip - start, 0, seen), -kInfinity);
       stats[0] = row_max(row, seen);
       stats[1] = exponentiate(row, seen, stats[0], factor, row);
       std::fill(row + seen, row + length, 0.f);
@@ -172,12 +173,15 @@ inline void attend_by_span(Pool& pool, std::span<const QueryBlock> blocks, int64
   });
 }
 
-inline void attention(Pool& pool, const Attention& in, Out y) {
+inline void remember(Pool& pool, const Attention& in) {
   const int64_t heads = in.k.width / in.head_dim;
   pool.run(std::ssize(in.segments) * heads,
            [&](int64_t task) { KvHead{in, in.segments[task / heads], task % heads}.append(); });
+}
 
-  const int64_t tokens = ceil_div(kQueriesPerTask, in.q.width / in.k.width);
+inline void attention(Pool& pool, const Attention& in, Out y) {
+  remember(pool, in);
+  const int64_t heads = in.k.width / in.head_dim, tokens = ceil_div(kQueriesPerTask, in.q.width / in.k.width);
   std::vector<QueryBlock> blocks;
   int64_t most_spans = 0, size = 0;
   for (const Segment& segment : in.segments)

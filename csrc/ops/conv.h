@@ -20,8 +20,8 @@ inline void conv(Pool& pool, In x, In taps, const float* bias, Out states, Segme
         store(y[segment.row + t] + c, end - c, silu(sum));
       }
     for (int64_t i = 0; i < kept; ++i) {
-      const float* from = input(segment.count - kept + i);
-      std::copy(from + begin, from + end, state(i) + begin);
+      const float* from = input(segment.count - segment.tentative - kept + i);
+      if (segment.tentative < segment.count) std::copy(from + begin, from + end, state(i) + begin);
     }
   });
 }

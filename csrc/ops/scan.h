@@ -7,10 +7,14 @@ void scan_strip(const Scan& in, const Segment& segment, int64_t head, int64_t ch
                 const float* steps, const float* decays, Out y) {
   const int64_t width = Whole ? V * kLanes : strip, size = in.b.width / in.groups;
   const int64_t group_at = head / (in.dt.width / in.groups) * size;
-  float* const state = in.states[segment.slot] + channel * size;
+  float* state = in.states[segment.slot] + channel * size;
   if (segment.position == 0) std::fill_n(state, width * size, 0.f);
 
   for (int64_t t = 0; t < segment.count; ++t) {
+    if (t == segment.count - segment.tentative) {  // the rest goes on in a copy of this one strip
+      static thread_local Scratch memory;
+      state = static_cast<float*>(std::memcpy(memory.get<float>(width * size), state, width * size * sizeof(float)));
+    }
     const int64_t row = segment.row + t;
     const float *x = in.x[row] + channel, *b = in.b[row] + group_at, *c = in.c[row] + group_at;
     if (t + 1 < segment.count) {  // rows lie pages apart, where the hardware does not look ahead

@@ -31,9 +31,12 @@ class LLM:
         threads: int | None = None,
         max_model_len: int | None = None,
         cache_bytes: int | None = None,
+        speculate: int | str = "auto",
     ) -> None:
         folder = find_model(model)
-        options = EngineOptions(threads=threads, max_model_len=max_model_len, cache_bytes=cache_bytes)
+        options = EngineOptions(
+            threads=threads, max_model_len=max_model_len, cache_bytes=cache_bytes, speculate=speculate
+        )
         self._engine = Engine(folder, options)
         self._prompter = Prompter(folder)
         self._ids = itertools.count()

@@ -8,6 +8,7 @@ from collections import Counter
 
 import pytest
 
+from leyden.engine.drafters import Drafter
 from leyden.engine.engine import Engine
 from leyden.engine.types import EngineOptions, LookAhead, Request, Sampling
 
@@ -45,6 +46,28 @@ def related_requests(rng, cold):
     return cases
 
 
+class Oracle(Drafter):
+    """Knows the answers, and spoils each draft at a random place or nowhere."""
+
+    def __init__(self, rng, cases, engine):
+        self.rng, self.outcomes = rng, set()
+        self.texts = {request.id: [*request.prompt, *(output.id for output in outputs)] for request, outputs in cases}
+        engine.speculation.drafters.append(self)
+
+    def chances(self, job):
+        return [1.0] * 4
+
+    def draft(self, wishes):
+        drafts = {job: self.texts.get(job.id, [])[len(job.sequence.tokens) :][:n] for job, n in wishes.items()}
+        for tokens in drafts.values():
+            if (at := self.rng.randint(0, len(tokens))) < len(tokens):
+                tokens[at] = 2 + (tokens[at] + 1) % 200
+        return drafts
+
+    def learn(self, drafted, accepted):
+        self.outcomes.add((drafted, accepted))
+
+
 def play(rng, engine, cases, seen):
     pending, outputs = rng.sample(cases, len(cases)), {request.id: [] for request, _ in cases}
     rate = rng.choice([0.02, 0.2, 0.9])
@@ -57,12 +80,13 @@ def play(rng, engine, cases, seen):
         if rng.random() < 0.1:
             engine.cancel(-1)
         batch = engine.step()
-        seen["batched"] += len(batch) > 1
+        seen["batched"] += len({output.request for output in batch}) > 1
         for output in batch:
             outputs.get(output.request, []).append(output)
     for request, expected in cases:
         assert bits(outputs[request.id]) == bits(expected)
         seen["cached"] += outputs[request.id][0].start.cached_tokens > 0
+    seen["drafted"] += engine.load().draft_tokens
     seen["preempted"] += engine.load().preemptions
     seen["looked ahead"] += engine.load().look_ahead_tokens
 
@@ -70,12 +94,13 @@ def play(rng, engine, cases, seen):
 @pytest.mark.parametrize(("model", "seeds"), [("hybrid", 8), ("llama", 8), ("tiny_nvfp4", 2)])
 def test_random_schedules_never_change_a_bit(request, tmp_path, model, seeds):
     folder, seen = request.getfixturevalue(model), Counter()
-    cold = Engine(folder, EngineOptions(threads=1, cache_bytes=0))
-    one_sequence = cold.memory.size(cold.memory.pages_for(LONGEST), 1)
+    cold = Engine(folder, EngineOptions(threads=1, cache_bytes=0, speculate="off"))
+    memory, outcomes = Engine(folder, EngineOptions()).memory, set()
+    one_sequence = memory.size(memory.pages_for(LONGEST), 1)
     for seed in range(seeds):
         rng = random.Random(seed)
         cases = related_requests(rng, cold)
-        tight = [cold.memory.size(rng.randint(7, 11), 2), rng.choice([one_sequence, cold.memory.size(10, 2)])]
+        tight = [memory.size(rng.randint(7, 11), 2), rng.choice([one_sequence, memory.size(10, 2)])]
         for life, budget in enumerate([50 * one_sequence, *tight]):  # each a restart on the same folder
             options = EngineOptions(
                 threads=rng.choice([1, 2]),
@@ -85,14 +110,33 @@ def test_random_schedules_never_change_a_bit(request, tmp_path, model, seeds):
                 state_bytes=budget,
                 cache_bytes=int(one_sequence * (rng.choice([0.7, 3, 40]) if life else 40)),
                 cache_dir=tmp_path / str(seed) if life < 2 else None,
+                speculate=rng.choice(["auto", 1, 3, 9, *["off"] * (life == 2)]) if (seed + life) % 2 else 4,
             )
             engine = Engine(folder, options)
+            oracle = options.speculate in (4, 9) and Oracle(rng, cases, engine)
             first = alone(engine, cases[0][0])
             assert bits(first) == bits(cases[0][1])
             seen["restored"] += first[0].start.cached_tokens > 0
             play(rng, engine, cases, seen)
             engine.close()
-    assert set(+seen) == {"batched", "cached", "preempted", "looked ahead", "restored"}
+            outcomes |= oracle.outcomes if oracle else set()
+    assert set(+seen) == {"batched", "cached", "preempted", "looked ahead", "restored", "drafted"}
+    assert outcomes >= {(4, accepted) for accepted in range(5)}
+
+
+def test_the_predictors_own_state_is_cached_and_restored_to_the_bit(hybrid, tmp_path):
+    def guesses(engine, prompt):
+        predictor, seen = engine._runner.predictor, []
+        logits = type(predictor).logits
+        predictor.logits = lambda hidden, ids: seen.append(hidden.tobytes()) or logits(predictor, hidden, ids)
+        cached = alone(engine, Request(0, prompt, Sampling(seed=0, max_tokens=9), hints=[70]))[0].start.cached_tokens
+        return cached, seen
+
+    options, prompt = EngineOptions(speculate=2, cache_dir=tmp_path), [*range(2, 72), 9, 9]
+    _, expected = guesses(Engine(hybrid, EngineOptions(speculate=2)), prompt)
+    assert len(expected) > 5
+    guesses(warm := Engine(hybrid, options), range(2, 100))  # another token follows the shared start
+    assert guesses(Engine(hybrid, options), prompt) == guesses(warm, prompt) == (70, expected)
 
 
 def test_state_saved_from_other_weights_or_kernels_is_not_used(hybrid, tmp_path):
@@ -105,7 +149,9 @@ def test_state_saved_from_other_weights_or_kernels_is_not_used(hybrid, tmp_path)
     assert [cached(), cached(), cached(kernels="reference")] == [0, 99, 0]
     weights = folder / "model.safetensors"
     status = weights.stat()
-    weights.write_bytes(weights.read_bytes()[:-3000] + bytes(3000))
+    with weights.open("r+b") as file:
+        file.seek(status.st_size // 2)
+        file.write(bytes(100))
     os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert cached() == 0
     config = folder / "config.json"

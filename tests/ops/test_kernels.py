@@ -161,8 +161,11 @@ def test_moe(ops, rng, forms):
         assert_array_equal(ops.moe(x[rows], experts, (chosen[rows], weights[rows])), whole[rows])
 
 
-def feed(backend, op, part_bytes, sequences, chunk_sizes):
-    """Runs a stateful op over several sequences side by side, in chunks, on dirty and scattered state."""
+def feed(backend, op, part_bytes, sequences, chunk_sizes, drafts=False):
+    """Runs a stateful op over several sequences side by side, in chunks, on dirty and scattered state.
+
+    With `drafts`, all but a chunk's first row are tentative, and only half of those are committed.
+    """
     lengths = [len(inputs[0]) for inputs in sequences]
     pages = -(-max(lengths) // PAGE_TOKENS)
     state = np.full((len(sequences) * pages, part_bytes), 0xFF, np.uint8)
@@ -170,12 +173,15 @@ def feed(backend, op, part_bytes, sequences, chunk_sizes):
     done, results = [0] * len(sequences), [[] for _ in sequences]
     while done != lengths:
         counts = {n: min(next(chunk_sizes), left) for n, length in enumerate(lengths) if (left := length - done[n])}
-        batch = backend.batch([Segment(count, done[n], tables[n][0], tables[n]) for n, count in counts.items()])
+        batch = backend.batch(
+            [Segment(c, done[n], tables[n][0], tables[n], (c - 1) * drafts) for n, c in counts.items()]
+        )
         pieces = [[tensor[done[n] : done[n] + count] for tensor in sequences[n]] for n, count in counts.items()]
         y = op(backend, *map(np.concatenate, zip(*pieces, strict=True)), state, batch)
+        backend.commit(batch, [segment.tentative // 2 for segment in batch.segments])
         for n, count in counts.items():
-            results[n].append(y[:count])
-            y, done[n] = y[count:], done[n] + count
+            results[n].append(y[: 1 + (count - 1) // 2 if drafts else count])
+            y, done[n] = y[count:], done[n] + len(results[n][-1])
     return np.concatenate([part for result in results for part in result])
 
 
@@ -185,6 +191,7 @@ def check_stateful(ops, op, part_bytes, sequences, tolerance):
     assert_allclose(whole, expected, atol=tolerance, rtol=tolerance, equal_nan=False)
     for backend, sizes in ((ops, [1, 1, 2, 150, 1, 63, 5]), (CpuBackend(1, ops.name), [3, 1, 97])):
         assert_array_equal(feed(backend, op, part_bytes(ops), sequences, itertools.cycle(sizes)), whole)
+    assert_array_equal(feed(ops, op, part_bytes(ops), sequences, itertools.cycle([2, 5, 90]), drafts=True), whole)
 
 
 @pytest.mark.parametrize(("channels", "taps"), [(1, 2), (35, 1), (37, 4), (1100, 4)])
@@ -225,6 +232,12 @@ def test_attention(ops, rng, heads, kv_heads, head_dim, lengths):
         return backend.attention(q, k, v, head_dim, pages, batch)
 
     check_stateful(ops, attention, lambda backend: backend.page_bytes(kv_heads, head_dim), sequences, 3e-5)
+
+
+def test_a_shortlist_has_the_same_logits_and_no_others(ops, rng):
+    w, x = weight(rng, "NVFP4", 50, 32), normal(rng, 2, 32)
+    expected = np.where(np.isin(np.arange(50), [*range(8), 17, 49]), ops.linear(x, ops.matrix(w)), -np.inf)
+    assert_array_equal(ops.shortlist(x, w, 8, [49, 17]), expected)
 
 
 def test_the_kv_cache_rounds_as_float16_does_and_saturates(ops, rng):

@@ -39,6 +39,10 @@ class Weight:
     block_scales: NDArray[np.uint8] | None = None  # NVFP4: E4M3 [outputs, inputs / 16]
     scale: float = 1.0
 
+    def rows(self, rows: slice | NDArray[np.intp]) -> "Weight":
+        scales = None if self.block_scales is None else self.block_scales[rows]
+        return Weight(self.format, self.data[rows], scales, self.scale)
+
     def decode(self, rows: slice | NDArray[np.intp] = slice(None)) -> Floats:
         data = self.data[rows]
         if self.block_scales is not None:

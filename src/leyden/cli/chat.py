@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
-from leyden.cli.options import MaxModelLen, Model, Threads
+from leyden.cli.options import MaxModelLen, Model, Speculate, Threads, speculation
 from leyden.errors import RequestError
 
 if TYPE_CHECKING:
@@ -81,12 +81,13 @@ def chat(
     max_tokens: Annotated[int | None, typer.Option(help="The longest reply.")] = None,
     max_model_len: MaxModelLen = None,
     threads: Threads = None,
+    speculate: Speculate = "auto",
 ) -> None:
     """Talk to a model. The answer streams to stdout; its thinking and its speed go to stderr."""
     from leyden.library import LLM, Sampling
 
     sampling = Sampling(temperature=temperature, seed=seed, max_tokens=max_tokens)
-    llm = LLM(model, threads=threads, max_model_len=max_model_len)
+    llm = LLM(model, threads=threads, max_model_len=max_model_len, speculate=speculation(speculate))
     if prompt is None:
         _converse(llm, sampling)
     else:

@@ -11,6 +11,13 @@ MaxModelLen = Annotated[
     int | None,
     typer.Option(min=2, help="Tokens of prompt and reply together.", show_default="the model's, if memory allows"),
 ]
+Speculate = Annotated[
+    str, typer.Option(metavar="auto|off|N", help="Draft tokens in a step. It never changes the answer.")
+]
+
+
+def speculation(given: str) -> int | str:
+    return int(given) if re.fullmatch("[0-9]{1,9}", given) else given.lower()
 
 
 def parse_size(text: str) -> int:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from leyden.cli.keys import read_or_create_key
-from leyden.cli.options import MaxModelLen, Model, Threads, size_option
+from leyden.cli.options import MaxModelLen, Model, Speculate, Threads, size_option, speculation
 
 
 def serve(
@@ -18,6 +18,7 @@ def serve(
     served_model_name: Annotated[str | None, typer.Option(help="Its name in the API.", show_default="MODEL")] = None,
     max_model_len: MaxModelLen = None,
     threads: Threads = None,
+    speculate: Speculate = "auto",
     max_num_seqs: Annotated[int, typer.Option(min=1, help="Requests in a batch.")] = 16,
     max_queue: Annotated[int, typer.Option(min=0, help="Requests that may wait. More get a 429.")] = 256,
     prefix_cache: Annotated[bool, typer.Option(help="Keep the state of conversations, and look ahead.")] = True,
@@ -43,6 +44,7 @@ def serve(
         threads=threads,
         max_model_len=max_model_len,
         max_num_seqs=max_num_seqs,
+        speculate=speculation(speculate),
         cache_bytes=cache_size if prefix_cache else 0,
         cache_dir=cache_dir and cache_dir.expanduser(),
         cache_dir_bytes=EngineOptions.cache_dir_bytes if cache_dir_size is None else cache_dir_size,

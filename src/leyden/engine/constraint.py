@@ -1,5 +1,7 @@
 """Which tokens a reply may have next: its thinking's budget, then its grammar, and its least length throughout."""
 
+from itertools import takewhile
+
 import numpy as np
 
 from leyden.engine.grammars import Grammars
@@ -34,6 +36,17 @@ class Constraint:
             longer[list(self.stop_ids)] = False
             mask = longer if longer.any() else mask
         return mask
+
+    def forced(self) -> list[int]:
+        """The next tokens, as far as the grammar leaves no choice."""
+        return self._matcher.compute_ff_tokens() if self._matcher and self._thinking_end is None else []
+
+    def plausible(self, drafts: list[int]) -> list[int]:
+        """Those at the start that are worth a row: the reply could have them, and go on."""
+        drafts, free = list(takewhile(lambda token: token >= 0 and token not in self.stop_ids, drafts)), 0
+        if self._thinking_end is not None:
+            free = drafts.index(self._thinking_end) + 1 if self._thinking_end in drafts else len(drafts)
+        return drafts[: free + self._matcher.validate_tokens(drafts[free:])] if self._matcher else drafts
 
     def accept(self, token: int) -> int:
         """The token that is written, given the one that was drawn."""

@@ -11,8 +11,9 @@ from leyden.engine.grammars import Grammars
 from leyden.engine.job import Job
 from leyden.engine.runner import Runner
 from leyden.engine.scheduler import Scheduler, Sequence
+from leyden.engine.speculation import Speculation
 from leyden.engine.types import EngineOptions, Failure, Load, LookAhead, Output, Request
-from leyden.ops.backend import PAGE_TOKENS, Segment, Tensor
+from leyden.ops.backend import PAGE_TOKENS, Segment
 
 # What a prompt may add to a step of running replies, and a look-ahead's step: (seconds, least tokens).
 # Timing decides only how tokens are grouped into steps, which never changes a result.
@@ -35,6 +36,7 @@ class Engine:
             disk = DiskStore(options.cache_dir, options.cache_dir_bytes, runner.fingerprint(), memory)
         self.cache = PrefixCache(memory, runner.cache_bytes, disk)
         self._scheduler = Scheduler(memory, self.cache, options.max_num_seqs)
+        self.speculation = Speculation(runner, self._scheduler, options.drafts)
         self._step_tokens = options.step_tokens
         self._jobs: dict[Sequence, Job] = {}
         self._grammars = Grammars(folder, self.info.vocab_size)
@@ -57,6 +59,9 @@ class Engine:
             preemptions=scheduler.preemptions,
             computed_tokens=self._computed_tokens,
             look_ahead_tokens=self._look_ahead_tokens,
+            drafts=self.speculation.drafts,
+            draft_tokens=self.speculation.draft_tokens,
+            accepted_tokens=self.speculation.accepted_tokens,
         )
 
     def submit(self, request: Request) -> None:
@@ -95,34 +100,47 @@ class Engine:
         return min(self._step_tokens, max(least, int(seconds / self._seconds_a_token)))
 
     def _run(self, plan: list[tuple[Sequence, int]]) -> list[Output]:
+        runner, jobs = self._runner, self._jobs
+        replies = [jobs[sequence] for sequence, _ in plan if sequence.wanted == 1]
+        drafts = self.speculation.propose(replies, alone=len(replies) == len(plan))
         began = time.monotonic()
         tokens: list[int] = []
-        segments, spans = [], {}
+        segments, spans, rows = [], {}, dict[Sequence, range]()
         for sequence, count in plan:
-            segments.append(Segment(count, sequence.computed, sequence.slot, sequence.pages))
-            spans[sequence] = range(len(tokens), len(tokens) + count)
-            tokens += sequence.tokens[sequence.computed : sequence.computed + count]
-        runner = self._runner
-        hidden = runner.forward(tokens, segments)
-        sampled = [sequence for sequence, count in plan if count == sequence.wanted]
-        logits = runner.logits(hidden, [spans[sequence][-1] for sequence in sampled])
-        self._computed_tokens += len(tokens)
+            guessed = drafts.get(sequence, [])
+            segments.append(
+                Segment(count + len(guessed), sequence.computed, sequence.slot, sequence.pages, len(guessed))
+            )
+            spans[sequence] = span = range(len(tokens), len(tokens) + count)
+            if count == sequence.wanted:
+                rows[sequence] = range(span[-1], span.stop + len(guessed))
+            tokens += sequence.tokens[sequence.computed : sequence.computed + count] + guessed
+        batch = runner.ops.batch(segments)
+        hidden = runner.model.forward(tokens, runner.state, batch)
+        self.speculation.observe(tokens, hidden, batch)
+        logits = runner.logits(hidden, [row for some in rows.values() for row in some])
         if len(tokens) >= LOOK_AHEAD[1]:
             self._seconds_a_token = max(time.monotonic() - began, 1e-6) / len(tokens)
-        for sequence, count in plan:
-            if job := self._jobs.get(sequence):
+        for sequence, span in spans.items():
+            if job := jobs.get(sequence):
                 job.started = job.started or began
-                job.score(runner, hidden, spans[sequence])
-            self._scheduler.advance(sequence, count)
-        return [self._sample(sequence, logits, row) for row, sequence in enumerate(sampled)]
+                job.score(runner, hidden, span)
 
-    def _sample(self, sequence: Sequence, logits: Tensor, row: int) -> Output:
-        output = self._jobs[sequence].next(self._runner.ops, logits, row)
-        if isinstance(output, Failure):
-            self._end(sequence, keep=output.requests_fault)
-        elif output.finish:
-            self._end(sequence)
-        return output
+        outputs, row = dict[Sequence, list[Output]](), 0
+        for sequence, some in rows.items():
+            outputs[sequence] = jobs[sequence].verify(runner.ops, logits, row, drafts.get(sequence, []))
+            row += len(some)
+        # The last token that was drawn has not been computed; those before it were drafts.
+        accepted = {sequence: len(some) - 1 for sequence, some in outputs.items()}
+        runner.ops.commit(batch, [accepted.get(sequence, 0) for sequence, _ in plan])
+        self.speculation.learn(accepted, time.monotonic() - began)
+        for sequence, count in plan:
+            self._computed_tokens += (kept := count + accepted.get(sequence, 0))
+            self._scheduler.advance(sequence, kept)
+        for sequence, (*_, last) in outputs.items():
+            if isinstance(last, Failure) or last.finish:
+                self._end(sequence, keep=not isinstance(last, Failure) or last.requests_fault)
+        return [output for some in outputs.values() for output in some]
 
     def _end(self, sequence: Sequence, keep: bool = True) -> None:
         del self._jobs[sequence]

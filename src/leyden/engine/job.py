@@ -1,6 +1,7 @@
 """One request inside the engine: from rows of logits to its outputs."""
 
 import time
+from dataclasses import replace
 
 from leyden.checkpoint.defaults import GenerationDefaults
 from leyden.engine.constraint import Constraint
@@ -43,7 +44,26 @@ class Job:
                 self._scores.append(logprobs_of(runner.ops, logits, row, token, alternatives))
         sequence.scored = None if len(self._scores) == last else len(self._scores)
 
-    def next(self, ops: Backend, logits: Tensor, row: int) -> Output:
+    @property
+    def room(self) -> int:
+        """For drafts. The first token is never kept waiting for any."""
+        return 0 if self._first_token is None else self._limit - len(self.sequence.tokens) - 1
+
+    def verify(self, ops: Backend, logits: Tensor, row: int, drafts: list[int]) -> list[Output]:
+        """Draws from `row` on, just as single steps would, for as long as the tokens are the drafts."""
+        outputs: list[Output] = []
+        for n, draft in enumerate([*drafts, None]):
+            output = self._next(ops, logits, row + n)
+            if isinstance(output, Failure) or draft is None:
+                return [*outputs, output]
+            if output.id != draft:
+                return [*outputs, replace(output, rejected=len(drafts) - n)]
+            outputs.append(replace(output, drafted=True))
+            if output.finish:
+                break
+        return outputs
+
+    def _next(self, ops: Backend, logits: Tensor, row: int) -> Output:
         """Draws a token and appends it to the sequence."""
         sequence, sampling = self.sequence, self._request.sampling
         try:

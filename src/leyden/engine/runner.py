@@ -36,6 +36,7 @@ class Runner:
         build = architecture(config)
         self.weights = Weights(folder)
         self.model = build(config, self.weights, self.ops)
+        self.predictor = self.model.load_predictor() if options.drafts != 0 else None
 
         limit = machine.memory_limit()
         left = memory.state_bytes(limit, self.weights.mapped_bytes)
@@ -62,7 +63,10 @@ class Runner:
 
     def fingerprint(self) -> str:
         """Equal only where the same tokens leave the same state."""
-        return f"{self.weights.fingerprint()} {self.ops.name} {platform.machine()} {ARITHMETIC_VERSION}"
+        arithmetic = f"{self.ops.name} {platform.machine()} {ARITHMETIC_VERSION}"
+        return (
+            f"{self.weights.fingerprint()} {arithmetic} {self.model.layout.page_bytes} {self.model.layout.slot_bytes}"
+        )
 
     def forward(self, tokens: Sequence[int], segments: Sequence[Segment]) -> Tensor:
         """Advances the segments' sequences, and gives the hidden rows that the head reads."""

@@ -63,6 +63,10 @@ class Sampler:
         """The token at `position`, or -1 if no allowed logit is a number."""
         if allowed is not None or self._sampling.logit_bias or self._seen or self._counts or self._min_p:
             logits, row = ops.constant(self._edited(ops.fetch(ops.take(logits, [row]))[0], allowed)[None]), 0
+        return self.guess(ops, logits, row, position)
+
+    def guess(self, ops: Backend, logits: Tensor, row: int, position: int) -> int:
+        """With the noise that `draw` has at that position, so that like logits give the same token."""
         key = noise_key(self._seed, self._choice, position)
         return ops.sample(logits, row, self._temperature, self._top_k, self._top_p, key)
 

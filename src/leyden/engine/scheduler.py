@@ -123,6 +123,15 @@ class Scheduler:
                 self.advance(ahead, 0)
         return [(ahead, min(most, self._to_next_stop(ahead))) for ahead in self.running]
 
+    def reserve(self, sequence: Sequence, drafts: int) -> int:
+        """Finds pages for up to that many drafts, at no other sequence's cost. Returns how many fit."""
+        memory, length = self._memory, len(sequence.tokens)
+        if length in sequence.marks:  # a step must end there
+            return 0
+        while len(sequence.pages) < memory.pages_for(length + drafts) and self._add_page(sequence):
+            pass
+        return min(drafts, len(sequence.pages) * memory.page_tokens - length)
+
     def advance(self, sequence: Sequence, count: int) -> None:
         """After a step has computed `count` of its tokens."""
         sequence.computed += count
@@ -143,12 +152,14 @@ class Scheduler:
         self.remove(sequence)
         return sequence
 
+    def _add_page(self, sequence: Sequence) -> bool:
+        if found := self._cache.make_room(lambda: self._memory.pages.block_bytes):
+            sequence.pages.append(self._memory.pages.new())
+        return found
+
     def _grow(self, sequence: Sequence) -> None:
-        memory = self._memory
-        while sequence in self.running and len(sequence.pages) < memory.pages_for(len(sequence.tokens)):
-            if self._cache.make_room(lambda: memory.pages.block_bytes):
-                sequence.pages.append(memory.pages.new())
-            else:
+        while sequence in self.running and len(sequence.pages) < self._memory.pages_for(len(sequence.tokens)):
+            if not self._add_page(sequence):
                 self.waiting.appendleft(self._suspend(self.running[-1]))
                 self.preemptions += 1
 

@@ -11,6 +11,7 @@ from leyden.cache.prefix import Miss
 from leyden.errors import EngineError, LeydenError, RequestError, too_long
 
 MAX_TOP_LOGPROBS = 20
+MAX_DRAFTS = 64
 Finish: TypeAlias = Literal["stop", "length"]
 _LIMITS = {  # (whole, least, most)
     "temperature": (False, 0, 100),
@@ -115,6 +116,8 @@ class Token:
     start: Start | None = None  # on the first
     decode_seconds: float = 0.0  # since the first
     named_stop: bool = False  # it is one of the request's stop_token_ids
+    drafted: bool = False  # it is an accepted draft
+    rejected: int = 0  # the drafts that were given up for it
 
 
 @dataclass(frozen=True)
@@ -141,6 +144,16 @@ class EngineOptions:
     cache_bytes: int | None = None  # by default half of that; 0 turns the cache off
     cache_dir: Path | None = None
     cache_dir_bytes: int = 16 << 30
+    speculate: int | str = "auto"  # "off", or the drafts in every step
+
+    def __post_init__(self) -> None:
+        if self.speculate not in ("auto", "off", *range(MAX_DRAFTS + 1)):
+            raise LeydenError(f"speculate must be auto, off or a number up to {MAX_DRAFTS}, not {self.speculate!r}.")
+
+    @property
+    def drafts(self) -> int | None:
+        """None where the engine is to choose."""
+        return None if self.speculate == "auto" else 0 if self.speculate == "off" else int(self.speculate)
 
 
 @dataclass(frozen=True)
@@ -154,6 +167,9 @@ class Load:
     preemptions: int = 0
     computed_tokens: int = 0
     look_ahead_tokens: int = 0
+    drafts: int = 0  # runs of draft tokens
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """What every model offers the engine, and the layers that architectures share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -39,6 +39,19 @@ class State:
     slots: Store
 
 
+class Predictor(Protocol):
+    """A small model beside the main one. From a token and the hidden row before it, it guesses the token's own."""
+
+    def remember(self, tokens: Sequence[int], hidden: Tensor, state: State, batch: Batch) -> None:
+        """Follows the main model's step."""
+
+    def forward(self, tokens: Sequence[int], before: Tensor | None, state: State, batch: Batch) -> Tensor:
+        """For one token a sequence. Without `before`, it goes on from the main model's last row."""
+
+    def logits(self, hidden: Tensor, seen: Iterable[int]) -> Tensor:
+        """Tokens that are rare and not among those `seen` may be left out, at minus infinity."""
+
+
 class Model(Protocol):
     vocab_size: int
     max_context: int
@@ -48,6 +61,9 @@ class Model(Protocol):
         """Advances each sequence's state by its tokens, and gives the hidden rows that the head reads."""
 
     def logits(self, hidden: Tensor) -> Tensor: ...
+
+    def load_predictor(self) -> Predictor | None:
+        """The checkpoint's multi-token predictor, whose state this adds to the layout."""
 
 
 class Linear:
@@ -74,13 +90,15 @@ def head_dim(config: Config) -> int:
 class Attention:
     """Grouped-query causal attention."""
 
-    def __init__(self, at: str, config: Config, weights: Weights, ops: Backend, layout: StateLayout) -> None:
+    def __init__(
+        self, at: str, config: Config, weights: Weights, ops: Backend, layout: StateLayout, skip: int = 0
+    ) -> None:
         config.expect("attention_bias", False)
         config.expect("sliding_window")
         hidden, self.head_dim = config.size("hidden_size"), head_dim(config)
         kv_heads = config.size("num_key_value_heads", config.size("num_attention_heads"))
         heads = config.multiple("num_attention_heads", kv_heads)
-        self.ops = ops
+        self.ops, self.skip = ops, skip
         self.q_proj = Linear(f"{at}.q_proj", heads * self.head_dim, hidden, weights, ops)
         self.k_proj = Linear(f"{at}.k_proj", kv_heads * self.head_dim, hidden, weights, ops)
         self.v_proj = Linear(f"{at}.v_proj", kv_heads * self.head_dim, hidden, weights, ops)
@@ -91,4 +109,7 @@ class Attention:
         q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
         if rotation is not None:
             q, k = self.ops.rope(q, rotation), self.ops.rope(k, rotation)
-        return self.o_proj(self.ops.attention(q, k, v, self.head_dim, state.pages.part(self.kv), batch))
+        return self.o_proj(self.ops.attention(q, k, v, self.head_dim, state.pages.part(self.kv), batch, self.skip))
+
+    def remember(self, x: Tensor, state: State, batch: Batch) -> None:
+        self.ops.remember(self.k_proj(x), self.v_proj(x), self.head_dim, state.pages.part(self.kv), batch)

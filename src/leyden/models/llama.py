@@ -75,3 +75,6 @@ class Llama:
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden)
+
+    def load_predictor(self) -> None:
+        return None

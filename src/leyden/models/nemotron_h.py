@@ -1,15 +1,17 @@
 """Nemotron-H: each block is one mixer (Mamba-2, a mixture of experts, or attention without positions)."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from leyden.checkpoint.config import Config
+from leyden.checkpoint.formats import Weight
 from leyden.checkpoint.weights import Weights
 from leyden.models.base import Attention, Linear, RmsNorm, State, StateLayout
 from leyden.ops.backend import Backend, Batch, Tensor
 
 Mixer: TypeAlias = Callable[[Tensor, State, Batch], Tensor]
+COMMON_TOKENS = 32768  # ids are in order of merging, so these make up nearly all of a text
 
 
 class Mamba:
@@ -99,6 +101,43 @@ def _block_kinds(config: Config) -> list[str]:
     return list(kinds)
 
 
+class Mtp:
+    """The row for token[p] and h[p - 1] is kept at position p, one later than in the published maths.
+
+    So its keys, like all state, depend on no later token and can be cached. Position 0 is a stand-in that nothing sees.
+    """
+
+    def __init__(self, config: Config, weights: Weights, model: "NemotronH", head: Weight) -> None:
+        hidden, ops, layout = config.size("hidden_size"), model.ops, model.layout
+        self.ops, self.embeddings, self.head = ops, model.embeddings, head
+        self.enorm, self.hnorm, self.attention_norm, self.moe_norm, self.final_layernorm = (
+            RmsNorm(f"mtp.layers.{name}", hidden, _eps(config), weights, ops)
+            for name in ("0.enorm", "0.hnorm", "0.norm", "1.norm", "1.final_layernorm")
+        )
+        self.eh_proj = Linear("mtp.layers.0.eh_proj", hidden, 2 * hidden, weights, ops)
+        self.attention = Attention("mtp.layers.0.mixer", config, weights, ops, layout, skip=1)
+        self.moe = Moe("mtp.layers.1.mixer", config, weights, ops, layout)
+        self.last_hidden = layout.declare_recurrent(hidden)
+
+    def _input(self, tokens: Sequence[int], before: Tensor) -> Tensor:
+        return self.eh_proj(self.ops.join(self.enorm(self.ops.embed(self.embeddings, tokens)), self.hnorm(before)))
+
+    def remember(self, tokens: Sequence[int], hidden: Tensor, state: State, batch: Batch) -> None:
+        u = self._input(tokens, self.ops.previous(hidden, state.slots.part(self.last_hidden), batch))
+        self.attention.remember(self.attention_norm(u), state, batch)
+
+    def forward(self, tokens: Sequence[int], before: Tensor | None, state: State, batch: Batch) -> Tensor:
+        ops = self.ops
+        u = self._input(tokens, ops.last(state.slots.part(self.last_hidden), batch) if before is None else before)
+        u = ops.add(u, self.attention(self.attention_norm(u), state, batch))
+        return self.final_layernorm(ops.add(u, self.moe(self.moe_norm(u), state, batch)))
+
+    def logits(self, hidden: Tensor, seen: Iterable[int]) -> Tensor:
+        small = self.head.data.nbytes < 64 << 20  # a shortlist would save next to nothing
+        leading = len(self.head.data) if small else COMMON_TOKENS
+        return self.ops.shortlist(hidden, self.head, leading, [token for token in seen if token >= leading])
+
+
 class NemotronH:
     def __init__(self, config: Config, weights: Weights, ops: Backend) -> None:
         hidden, eps = config.size("hidden_size"), _eps(config)
@@ -115,6 +154,7 @@ class NemotronH:
         self.norm_f = RmsNorm("backbone.norm_f", hidden, eps, weights, ops)
         head = "backbone.embeddings" if config.flag("tie_word_embeddings", False) else "lm_head"
         self.lm_head = Linear(head, self.vocab_size, hidden, weights, ops)
+        self._source = config, weights, weights.matrix(head, self.vocab_size, hidden)
 
     def forward(self, tokens: Sequence[int], state: State, batch: Batch) -> Tensor:
         x = self.ops.embed(self.embeddings, tokens)
@@ -124,3 +164,7 @@ class NemotronH:
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden)
+
+    def load_predictor(self) -> Mtp | None:
+        config, weights, head = self._source
+        return Mtp(config, weights, self, head) if "mtp.layers.0.eh_proj.weight" in weights else None

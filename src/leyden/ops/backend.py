@@ -32,6 +32,7 @@ class Segment:
     position: int  # of its first row; at 0, whatever the slot holds is taken as zero
     slot: int  # its recurrent state
     pages: Sequence[int]  # its KV pages, from position 0 on
+    tentative: int = 0  # this many of its last rows are computed, but reach the recurrent state only by `commit`
 
 
 class Store(Protocol):
@@ -69,6 +70,9 @@ class Backend(Protocol):
 
     def batch(self, segments: Sequence[Segment]) -> Batch: ...
 
+    def commit(self, batch: Batch, counts: Sequence[int]) -> None:
+        """Advances the recurrent state by that many of each segment's tentative rows, from the inputs that they had."""
+
     # Moving values
 
     def embed(self, table: Weight, ids: Sequence[int]) -> Tensor: ...
@@ -76,9 +80,18 @@ class Backend(Protocol):
     def split(self, x: Tensor, *widths: int) -> list[Tensor]:
         """Adjacent ranges of columns."""
 
+    def join(self, x: Tensor, y: Tensor) -> Tensor:
+        """Side by side."""
+
     def take(self, x: Tensor, rows: Sequence[int]) -> Tensor: ...
 
     def fetch(self, x: Tensor) -> Floats: ...
+
+    def previous(self, x: Tensor, state: StatePart, batch: Batch) -> Tensor:
+        """Each token gets the row of the token before it, or zeros at position 0. The state holds one row."""
+
+    def last(self, state: StatePart, batch: Batch) -> Tensor:
+        """What `previous` would give the first token of each segment."""
 
     # Arithmetic
 
@@ -86,6 +99,9 @@ class Backend(Protocol):
 
     def linear(self, x: Tensor, w: Matrix) -> Tensor:
         """x @ w.T. Against NVFP4 weights a back end may round x to 8 bits, per row and block of 16."""
+
+    def shortlist(self, x: Tensor, w: Weight, leading: int, others: Sequence[int]) -> Tensor:
+        """`linear` for the `leading` outputs and for some `others`. The rest are minus infinity."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, groups: int = 1) -> Tensor:
         """weight * x / sqrt(mean(x^2) + eps), the mean taken within each of `groups` ranges of columns."""
@@ -128,10 +144,15 @@ class Backend(Protocol):
     def rope(self, x: Tensor, rotation: Rotation) -> Tensor:
         """In each head, turns columns i and i + head_dim / 2 together by angle i."""
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, head_dim: int, pages: StatePart, batch: Batch) -> Tensor:
-        """Stores k and v, then gives causal softmax(q k / sqrt(head_dim)) v. Neighbouring query heads share a KV head.
+    def remember(self, k: Tensor, v: Tensor, head_dim: int, pages: StatePart, batch: Batch) -> None:
+        """Stores keys and values. A back end may keep them in half precision."""
 
-        A back end may keep k and v in half precision.
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, head_dim: int, pages: StatePart, batch: Batch, skip: int = 0
+    ) -> Tensor:
+        """Remembers k and v, then gives causal softmax(q k / sqrt(head_dim)) v over the positions from `skip` on.
+
+        Neighbouring query heads share a KV head.
         """
 
     def log_softmax(self, logits: Tensor) -> Tensor: ...

@@ -1,7 +1,6 @@
 """The CPU back end: it allocates each op's output and calls the C++ kernel."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
@@ -11,16 +10,16 @@ from leyden.checkpoint.formats import Floats, Weight
 from leyden.errors import LeydenError
 from leyden.ops import _kernels
 from leyden.ops.backend import Segment
-from leyden.ops.host import HostOps, rotation_of
+from leyden.ops.host import HostBatch, HostOps, rotation_of
 
 _Bytes: TypeAlias = NDArray[np.uint8]
 _Routing: TypeAlias = tuple[NDArray[np.int32], Floats]
 
 
-@dataclass(frozen=True, slots=True)
-class _Batch:
-    segments: Sequence[Segment]
-    layout: _kernels.Layout
+class _Batch(HostBatch):
+    def __init__(self, segments: Sequence[Segment]) -> None:
+        super().__init__(segments)
+        self.layout = _kernels.Layout([(s.count, s.position, s.slot, s.pages, s.tentative) for s in segments])
 
 
 def _output(*shape: int) -> Floats:
@@ -45,7 +44,7 @@ class CpuBackend(HostOps):
         return kv_heads * _kernels.page_halves(head_dim) * 2
 
     def batch(self, segments: Sequence[Segment]) -> _Batch:
-        return _Batch(segments, _kernels.Layout([(s.count, s.position, s.slot, s.pages) for s in segments]))
+        return _Batch(segments)
 
     def linear(self, x: Floats, w: _kernels.Matrix) -> Floats:
         self._cpu.linear(x, w, y := _output(len(x), w.rows))
@@ -73,6 +72,7 @@ class CpuBackend(HostOps):
         return y
 
     def conv(self, x: Floats, taps: Floats, bias: Floats, state: _Bytes, batch: _Batch) -> Floats:
+        batch.defer(self.conv, [x], taps, bias, state)
         self._cpu.conv(x, taps, bias, state.view(np.float32), batch.layout, y := _output(*x.shape))
         return y
 
@@ -80,6 +80,7 @@ class CpuBackend(HostOps):
         self, x: Floats, b: Floats, c: Floats, dt: Floats, a: Floats, d: Floats, dt_bias: Floats, groups: int,
         state: _Bytes, batch: _Batch,
     ) -> Floats:  # fmt: skip
+        batch.defer(self.scan, [x, b, c, dt], a, d, dt_bias, groups, state)
         y = _output(*x.shape)
         self._cpu.scan(x, b, c, dt, a, d, dt_bias, groups, state.view(np.float32), batch.layout, y)
         return y
@@ -91,8 +92,13 @@ class CpuBackend(HostOps):
         self._cpu.rope(x, *rotation, y := _output(*x.shape))
         return y
 
-    def attention(self, q: Floats, k: Floats, v: Floats, head_dim: int, pages: _Bytes, batch: _Batch) -> Floats:
-        self._cpu.attention(q, k, v, head_dim, pages.view(np.uint16), batch.layout, y := _output(*q.shape))
+    def remember(self, k: Floats, v: Floats, head_dim: int, pages: _Bytes, batch: _Batch) -> None:
+        self._cpu.remember(k, v, head_dim, pages.view(np.uint16), batch.layout)
+
+    def attention(
+        self, q: Floats, k: Floats, v: Floats, head_dim: int, pages: _Bytes, batch: _Batch, skip: int = 0
+    ) -> Floats:
+        self._cpu.attention(q, k, v, head_dim, pages.view(np.uint16), batch.layout, skip, y := _output(*q.shape))
         return y
 
     def log_softmax(self, logits: Floats) -> Floats:

@@ -1,9 +1,11 @@
 """What the back ends that work in host memory share: moving values, and blocks of state."""
 
 import mmap
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,7 +52,46 @@ class HostStore:
             self._mapping.madvise(mmap.MADV_DONTNEED, begin, end - begin)
 
 
-class HostOps:
+class HostBatch:
+    def __init__(self, segments: Sequence[Segment]) -> None:
+        self.segments = segments
+        self._tentative = [row for s, rows in self.spans() for row in range(rows.stop - s.tentative, rows.stop)]
+        self.deferred: list[tuple[Callable[..., object], list[Floats], tuple[Any, ...]]] = []
+
+    def spans(self) -> Iterator[tuple[Segment, slice]]:
+        row = 0
+        for segment in self.segments:
+            yield segment, slice(row, row + segment.count)
+            row += segment.count
+
+    def defer(self, op: Callable[..., object], inputs: Sequence[Floats], *settings: Any) -> None:
+        """Keeps the tentative rows of a recurrent op's inputs, to call `op(*inputs, *settings, batch)` again."""
+        if self._tentative:
+            self.deferred.append((op, [x[self._tentative] for x in inputs], settings))
+
+
+class HostOps(ABC):
+    @abstractmethod
+    def matrix(self, weight: Weight) -> Any: ...
+
+    @abstractmethod
+    def linear(self, x: Floats, w: Any) -> Floats: ...
+
+    def batch(self, segments: Sequence[Segment]) -> HostBatch:
+        return HostBatch(segments)
+
+    def commit(self, batch: HostBatch, counts: Sequence[int]) -> None:
+        segments, rows, row = [], list[int](), 0
+        for s, count in zip(batch.segments, counts, strict=True):
+            if count:
+                segments.append(Segment(count, s.position + s.count - s.tentative, s.slot, s.pages))
+                rows += range(row, row + count)
+            row += s.tentative
+        if rows:
+            again = self.batch(segments)
+            for op, inputs, settings in batch.deferred:
+                op(*(x[rows] for x in inputs), *settings, again)
+
     def constant(self, values: Floats | Sequence[float]) -> Floats:
         return np.ascontiguousarray(values, np.float32)
 
@@ -63,6 +104,9 @@ class HostOps:
     def split(self, x: Floats, *widths: int) -> list[Floats]:
         return [x[:, begin:end] for begin, end in pairwise([0, *accumulate(widths)])]
 
+    def join(self, x: Floats, y: Floats) -> Floats:
+        return np.concatenate([x, y], axis=1)
+
     def take(self, x: Floats, rows: Sequence[int]) -> Floats:
         return x[np.asarray(rows, np.intp)]
 
@@ -71,6 +115,26 @@ class HostOps:
 
     def add(self, x: Floats, y: Floats) -> Floats:
         return x + y
+
+    def previous(self, x: Floats, state: NDArray[np.uint8], batch: HostBatch) -> Floats:
+        batch.defer(self.previous, [x], state)
+        y = np.roll(x, 1, axis=0)
+        for (segment, rows), last in zip(batch.spans(), self.last(state, batch), strict=True):
+            y[rows.start] = last
+            if segment.tentative < segment.count:
+                state[segment.slot].view(np.float32)[:] = x[rows.stop - segment.tentative - 1]
+        return y
+
+    def last(self, state: NDArray[np.uint8], batch: HostBatch) -> Floats:
+        rows: Floats = state[[segment.slot for segment in batch.segments]].view(np.float32)
+        rows[[segment.position == 0 for segment in batch.segments]] = 0
+        return rows
+
+    def shortlist(self, x: Floats, w: Weight, leading: int, others: Sequence[int]) -> Floats:
+        y = np.full((len(x), len(w.data)), -np.inf, np.float32)
+        for rows in (slice(leading), np.asarray(others, np.intp))[: 1 + bool(others)]:
+            y[:, rows] = self.linear(x, self.matrix(w.rows(rows)))
+        return y
 
 
 def rotation_of(frequencies: Sequence[float], segments: Sequence[Segment]) -> tuple[Floats, Floats]:

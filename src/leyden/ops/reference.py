@@ -1,6 +1,6 @@
 """Every op in plain float32 NumPy: slow, short and the measure of the kernels."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -8,18 +8,11 @@ from numpy.typing import NDArray
 
 from leyden.checkpoint.formats import Floats, Weight
 from leyden.ops.backend import PAGE_TOKENS, Segment
-from leyden.ops.host import HostOps, rotation_of
+from leyden.ops.host import HostBatch, HostOps, rotation_of
 
 _Bytes: TypeAlias = NDArray[np.uint8]
 _Routing: TypeAlias = tuple[NDArray[np.intp], Floats]
 _DECODED_ROWS = 2048  # at a time, so that a large head is never whole in float32
-
-
-def _rows(batch: Sequence[Segment]) -> Iterator[tuple[Segment, slice]]:
-    row = 0
-    for segment in batch:
-        yield segment, slice(row, row + segment.count)
-        row += segment.count
 
 
 def _recurrent(state: _Bytes, segment: Segment, *shape: int) -> Floats:
@@ -27,6 +20,12 @@ def _recurrent(state: _Bytes, segment: Segment, *shape: int) -> Floats:
     if segment.position == 0:
         values[...] = 0
     return values
+
+
+def _paged(pages: _Bytes, segment: Segment, start: int) -> tuple[Floats, tuple[NDArray[np.intp], ...]]:
+    """Keys and values as [page, token, column], and where a segment's positions from `start` on lie in that."""
+    page, within = np.divmod(np.arange(start, segment.position + segment.count), PAGE_TOKENS)
+    return pages.view(np.float32).reshape(len(pages), PAGE_TOKENS, -1), (np.asarray(segment.pages)[page], within)
 
 
 def _sigmoid(x: Floats) -> Floats:
@@ -51,9 +50,6 @@ class ReferenceBackend(HostOps):
 
     def page_bytes(self, kv_heads: int, head_dim: int) -> int:
         return PAGE_TOKENS * 2 * kv_heads * head_dim * 4
-
-    def batch(self, segments: Sequence[Segment]) -> Sequence[Segment]:
-        return segments
 
     def linear(self, x: Floats, w: Weight) -> Floats:
         bands = [slice(row, row + _DECODED_ROWS) for row in range(0, len(w.data), _DECODED_ROWS)]
@@ -87,52 +83,58 @@ class ReferenceBackend(HostOps):
             results[rows, picks] = self.linear(self.relu2(self.linear(x[rows], up)), down)
         return np.asarray((weights[..., None] * results).sum(axis=1))
 
-    def conv(self, x: Floats, taps: Floats, bias: Floats, state: _Bytes, batch: Sequence[Segment]) -> Floats:
+    def conv(self, x: Floats, taps: Floats, bias: Floats, state: _Bytes, batch: HostBatch) -> Floats:
+        batch.defer(self.conv, [x], taps, bias, state)
         y = np.empty_like(x)
-        for segment, rows in _rows(batch):
+        for segment, rows in batch.spans():
             past = _recurrent(state, segment, len(taps) - 1, x.shape[1])
             inputs = np.concatenate([past, x[rows]])
             y[rows] = bias + sum(tap * inputs[n : n + segment.count] for n, tap in enumerate(taps))
-            past[...] = inputs[segment.count :]
+            past[...] = inputs[segment.count - segment.tentative :][: len(past)]
         return y * _sigmoid(y)
 
     def scan(
         self, x: Floats, b: Floats, c: Floats, dt: Floats, a: Floats, d: Floats, dt_bias: Floats, groups: int,
-        state: _Bytes, batch: Sequence[Segment],
+        state: _Bytes, batch: HostBatch,
     ) -> Floats:  # fmt: skip
+        batch.defer(self.scan, [x, b, c, dt], a, d, dt_bias, groups, state)
         count, heads = dt.shape
         xs = x.reshape(count, heads, -1)
         bs, cs = (np.repeat(m.reshape(count, groups, -1), heads // groups, axis=1) for m in (b, c))
         steps = np.logaddexp(0, dt + dt_bias)
         y = d[:, None] * xs
-        for segment, rows in _rows(batch):
+        for segment, rows in batch.spans():
             s = _recurrent(state, segment, heads, xs.shape[2], bs.shape[2])
             for t in range(rows.start, rows.stop):
+                s = s.copy() if t == rows.stop - segment.tentative else s
                 s *= np.exp(steps[t] * a)[:, None, None]
                 s += (steps[t][:, None] * xs[t])[:, :, None] * bs[t][:, None, :]
                 y[t] += (s @ cs[t][:, :, None])[:, :, 0]
         return y.reshape(x.shape)
 
-    def rotation(self, frequencies: Sequence[float], batch: Sequence[Segment]) -> tuple[Floats, Floats]:
-        return rotation_of(frequencies, batch)
+    def rotation(self, frequencies: Sequence[float], batch: HostBatch) -> tuple[Floats, Floats]:
+        return rotation_of(frequencies, batch.segments)
 
     def rope(self, x: Floats, rotation: tuple[Floats, Floats]) -> Floats:
         cos, sin = (table[:, None, :] for table in rotation)
         first, second = np.split(x.reshape(len(x), -1, 2 * cos.shape[2]), 2, axis=2)
         return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=2).reshape(x.shape)
 
+    def remember(self, k: Floats, v: Floats, head_dim: int, pages: _Bytes, batch: HostBatch) -> None:
+        for segment, rows in batch.spans():
+            cache, places = _paged(pages, segment, segment.position)
+            cache[places] = np.concatenate([k[rows], v[rows]], axis=1)
+
     def attention(
-        self, q: Floats, k: Floats, v: Floats, head_dim: int, pages: _Bytes, batch: Sequence[Segment]
+        self, q: Floats, k: Floats, v: Floats, head_dim: int, pages: _Bytes, batch: HostBatch, skip: int = 0
     ) -> Floats:
-        kv_heads = k.shape[1] // head_dim
-        cache = pages.view(np.float32).reshape(len(pages), PAGE_TOKENS, 2, kv_heads, head_dim)
-        y = np.empty_like(q)
-        for segment, rows in _rows(batch):
-            positions = np.arange(segment.position + segment.count)
-            page, within = np.asarray(segment.pages)[positions // PAGE_TOKENS], positions % PAGE_TOKENS
-            new = positions[segment.position :]
-            cache[page[new], within[new]] = np.stack([k[rows], v[rows]], axis=1).reshape(-1, 2, kv_heads, head_dim)
-            keys, values = cache[page, within].transpose(1, 2, 0, 3)[:, :, None]  # [kv head, 1, position, dim]
+        self.remember(k, v, head_dim, pages, batch)
+        kv_heads, y = k.shape[1] // head_dim, np.empty_like(q)
+        for segment, rows in batch.spans():
+            cache, places = _paged(pages, segment, skip)
+            positions = np.arange(skip, segment.position + segment.count)
+            new, kv = positions[-segment.count :], cache[places].reshape(-1, 2, kv_heads, head_dim)
+            keys, values = kv.transpose(1, 2, 0, 3)[:, :, None]  # [kv head, 1, position, dim]
             queries = q[rows].reshape(segment.count, kv_heads, -1, head_dim).transpose(1, 2, 0, 3)
             scores = queries @ keys.swapaxes(2, 3) * head_dim**-0.5
             weights = np.exp(self.log_softmax(np.where(positions <= new[:, None], scores, -np.inf)))

@@ -53,7 +53,7 @@ class ChoiceWriter(ABC):
             "completion_tokens": completion,
             "total_tokens": usage.prompt + completion,
             "prompt_tokens_details": {"cached_tokens": usage.cached},
-            "completion_tokens_details": {"reasoning_tokens": min(completion, usage.reasoning)},
+            "completion_tokens_details": {"reasoning_tokens": min(completion, usage.reasoning)} | usage.predictions,
         }
 
     def opening(self) -> list[Json]:

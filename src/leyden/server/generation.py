@@ -41,6 +41,8 @@ class Run:
     start: Start = Start(0, None, 0, 0)  # noqa: RUF009  (frozen)
     miss: Json | None = None
     decode_seconds: float = 0
+    accepted: int = 0  # drafts
+    rejected: int = 0
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Usage:
     cached: int
     completion: int
     reasoning: int
+    predictions: dict[str, int]
 
 
 class Writer(Protocol):
@@ -120,6 +123,10 @@ class Generation:
             cached=sum(run.start.cached_tokens for run in firsts),
             completion=sum(len(run.reply.deltas) for run in self.runs),
             reasoning=sum(run.reply.reasoning_tokens for run in self.runs),
+            predictions={
+                "accepted_prediction_tokens": sum(run.accepted for run in self.runs),
+                "rejected_prediction_tokens": sum(run.rejected for run in self.runs),
+            },
         )
 
     def account(self) -> Json:
@@ -201,6 +208,7 @@ class Generation:
                     else:
                         metrics.next_token(token.decode_seconds - run.decode_seconds)
                     run.decode_seconds = token.decode_seconds
+                    run.accepted, run.rejected = run.accepted + token.drafted, run.rejected + token.rejected
                     if not (delta := run.reply.add(token)).finish_reason:
                         emit(delta)
             run.miss = await self._explain(run)

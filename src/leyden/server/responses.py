@@ -61,7 +61,7 @@ class _Writer:
             "input_tokens": usage.prompt,
             "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
             "output_tokens": usage.completion,
-            "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning} | usage.predictions,
             "total_tokens": usage.prompt + usage.completion,
         }
         ending = {"usage": counts, "incomplete_details": {"reason": "max_output_tokens"} if cut else None}
