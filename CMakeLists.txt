@@ -13,6 +13,8 @@ nanobind_add_module(_kernels NOMINSIZE
   csrc/bindings.cpp csrc/pool.cpp csrc/tiers/select.cpp csrc/tiers/portable.cpp)
 if(LEYDEN_CHECKED OR CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(_kernels PRIVATE csrc/tiers/avx2.cpp csrc/tiers/avx512.cpp)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  target_sources(_kernels PRIVATE csrc/tiers/neon.cpp)
 endif()
 target_include_directories(_kernels PRIVATE csrc)
 target_link_libraries(_kernels PRIVATE Threads::Threads)

@@ -29,7 +29,7 @@ def logprobs(folder: Path, kernels: str | None, texts: list[list[int]]) -> Itera
     pages = PASSAGE_TOKENS // PAGE_TOKENS
     segments = [Segment(PASSAGE_TOKENS, 0, n, range(n * pages, (n + 1) * pages)) for n in range(len(texts))]
     rows = [n * PASSAGE_TOKENS + position for n in range(len(texts)) for position in _SCORED]
-    hidden = runner.forward([token for text in texts for token in text], segments)
+    hidden = runner.forward([token for text in texts for token in text], runner.ops.batch(segments))
     for part in np.split(runner.logits(hidden, rows), len(texts)):
         shifted = part.astype(np.float64) - part.max(axis=1, keepdims=True)
         yield shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))

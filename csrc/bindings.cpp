@@ -11,6 +11,7 @@
 #include <stdexcept>
 
 #include "kernels.h"
+#include "queue.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -41,12 +42,12 @@ struct OwnedMatrix {
 
   OwnedMatrix(Format format, Bytes data_, std::optional<Bytes> scales_, float scale) : data(data_), scales(scales_) {
     const auto rows = static_cast<int64_t>(data.shape(0)), bytes = static_cast<int64_t>(data.shape(1));
-    const int64_t columns = format == Format::kF32 ? bytes / 4 : format == Format::kBF16 ? bytes / 2
-                          : format == Format::kFP8 ? bytes : bytes * 2;
+    const int64_t columns = bytes * 8 / bits_of(format);
     matrix = {format, rows, columns, data.data(), scales ? scales->data() : nullptr, scale};
     REQUIRE(rows > 0 && columns > 0 && matrix.row_bytes() == bytes);
-    REQUIRE(scales.has_value() == (format == Format::kNVFP4));
-    REQUIRE(!scales || (scales->shape(0) == data.shape(0) && scales->shape(1) * 8 == data.shape(1)));
+    REQUIRE(scales.has_value() == (format == Format::kNVFP4 || format == Format::kScaledBF16));
+    REQUIRE(format != Format::kNVFP4 || columns % 16 == 0);
+    REQUIRE(!scales || (scales->shape(0) == data.shape(0) && static_cast<int64_t>(scales->shape(1)) == matrix.row_scales()));
   }
 };
 
@@ -88,9 +89,26 @@ struct Layout {
   }
 };
 
+// The arguments of kernels that this thread has collected, and which must outlive their calls.
+thread_local std::vector<nb::object>* held = nullptr;
+
+struct Hold {
+  static void precall(PyObject** arguments, size_t count, nb::detail::cleanup_list*) {
+    for (size_t i = 1; held && i < count; ++i) held->push_back(nb::borrow(arguments[i]));
+  }
+  static void postcall(PyObject**, size_t, nb::handle) {}
+};
+
+// For one thread at a time.
 class Cpu {
  public:
-  Cpu(const std::string& tier, int threads) : kernels_(find(tier)), pool_(checked(threads)) {}
+  Cpu(const std::string& tier, int threads, bool narrow_kv)
+      : kernels_(find(tier)), narrow_kv_(narrow_kv), pool_(checked(threads)) {}
+
+  void scale_rows(const OwnedMatrix& w, Out multipliers) {
+    REQUIRE(w.matrix.format == Format::kBF16 && multipliers.count == 1 && multipliers.width == w.matrix.rows);
+    run(kernels_.scale_rows, w.matrix, multipliers.data);
+  }
 
   void linear(In x, const OwnedMatrix& w, Out y) {
     REQUIRE(x.width == w.matrix.columns && y.count == x.count && y.width == w.matrix.rows);
@@ -106,17 +124,20 @@ class Cpu {
   void moe(In x, const Experts& experts, Rows<const int32_t> chosen, In weights, Out y) {
     REQUIRE(x.width == experts.up[0].columns && y.count == x.count && y.width == experts.down[0].rows);
     REQUIRE(chosen.count == x.count && same_shape(chosen, weights));
-    for (int64_t row = 0; row < chosen.count; ++row)
-      for (const int32_t expert : std::span(chosen[row], chosen.width))
-        REQUIRE(expert >= 0 && expert < std::ssize(experts.up));
-    run(kernels_.moe, Moe{x, experts.up, experts.down, chosen, weights}, y);
+    const auto checked = +[](Pool& pool, const Kernels* kernels, const Moe& in, Out out) {  // once they are chosen
+      for (int64_t row = 0; row < in.chosen.count; ++row)
+        for (const int32_t expert : std::span(in.chosen[row], in.chosen.width))
+          REQUIRE(expert >= 0 && expert < std::ssize(in.up));
+      kernels->moe(pool, in, out);
+    };
+    run(checked, &kernels_, Moe{x, experts.up, experts.down, chosen, weights}, y);
   }
 
   void conv(In x, In taps, Vector<float> bias, Out states, const Layout& layout, Out y) {
     REQUIRE(same_shape(x, y) && x.count == layout.rows);
     REQUIRE(taps.count > 0 && taps.width == x.width && length(bias) == x.width);
     REQUIRE(states.count >= layout.slots && states.width == (taps.count - 1) * x.width);
-    run(kernels_.conv, x, taps, bias.data(), states, layout.segments, y);
+    run(kernels_.conv, x, taps, bias.data(), states, Segments(layout.segments), y);
   }
 
   void scan(In x, In b, In c, In dt, Vector<float> a, Vector<float> d, Vector<float> dt_bias, int64_t groups,
@@ -129,11 +150,11 @@ class Cpu {
     run(kernels_.scan, Scan{x, b, c, dt, a.data(), d.data(), dt_bias.data(), groups, states, layout.segments}, y);
   }
 
-  void remember(In k, In v, int64_t head_dim, Rows<uint16_t> pages, const Layout& layout) {
+  void remember(In k, In v, int64_t head_dim, Rows<uint8_t> pages, const Layout& layout) {
     run(kernels_.remember, paged(k, v, head_dim, pages, layout));
   }
 
-  void attention(In q, In k, In v, int64_t head_dim, Rows<uint16_t> pages, const Layout& layout, int64_t skip, Out y) {
+  void attention(In q, In k, In v, int64_t head_dim, Rows<uint8_t> pages, const Layout& layout, int64_t skip, Out y) {
     Attention in = paged(k, v, head_dim, pages, layout);
     REQUIRE(same_shape(q, y) && q.count == k.count && q.width > 0 && q.width % k.width == 0);
     REQUIRE(skip >= 0 && skip < kPageTokens);
@@ -153,6 +174,11 @@ class Cpu {
     run(kernels_.rms_norm, x, weight.data(), groups, eps, y);
   }
 
+  void add(In a, In b, Out y) {
+    REQUIRE(same_shape(a, y) && same_shape(a, b));
+    run(kernels_.add, a, b, y);
+  }
+
   void relu2(In x, Out y) {
     REQUIRE(same_shape(x, y));
     run(kernels_.relu2, x, y);
@@ -170,8 +196,30 @@ class Cpu {
 
   int64_t sample(Vector<float> logits, float temperature, int64_t top_k, float top_p, uint64_t key) {
     REQUIRE((temperature == 0 || (temperature >= FLT_MIN && temperature <= FLT_MAX)) && top_p >= 0);
-    return run(kernels_.sample, logits.data(), length(logits), Sampling{temperature, top_p, top_k, key});
+    const nb::gil_scoped_release unlocked;
+    return kernels_.sample(pool_, logits.data(), length(logits), Sampling{temperature, top_p, top_k, key});
   }
+
+  double probe(Ceiling kind, In memory) { return kernels_.probe(pool_, kind, memory); }
+
+  nb::object together(const nb::callable& calls) {
+    REQUIRE(!held);
+    std::vector<nb::object> arguments;
+    nb::object result;
+    held = &arguments;
+    try {
+      result = calls();
+    } catch (...) {
+      held = nullptr;
+      queue.clear();
+      throw;
+    }
+    held = nullptr;
+    flush();
+    return result;
+  }
+
+  Queue queue;
 
  private:
   static const Kernels& find(const std::string& tier) {
@@ -180,10 +228,11 @@ class Cpu {
     throw std::invalid_argument("this CPU cannot run the kernel tier " + tier);
   }
 
-  static Attention paged(In k, In v, int64_t head_dim, Rows<uint16_t> pages, const Layout& layout) {
+  Attention paged(In k, In v, int64_t head_dim, Rows<uint8_t> pages, const Layout& layout) const {
     REQUIRE(same_shape(k, v) && k.count == layout.rows && head_dim > 0 && k.width > 0 && k.width % head_dim == 0);
-    REQUIRE(pages.count >= layout.pages && pages.width == k.width / head_dim * page_halves(head_dim));
-    return {{}, k, v, head_dim, pages, layout.segments};
+    REQUIRE(pages.count >= layout.pages && pages.width == k.width / head_dim * head_page_bytes(head_dim, narrow_kv_));
+    REQUIRE(reinterpret_cast<uintptr_t>(pages.data) % 4 == 0 && pages.stride % 4 == 0);
+    return {{}, k, v, head_dim, pages, layout.segments, narrow_kv_};
   }
 
   static int checked(int threads) {
@@ -191,16 +240,20 @@ class Cpu {
     return threads;
   }
 
-  template <class Result, class... Parameters, class... Arguments>
-  Result run(Result (*kernel)(Pool&, Parameters...), const Arguments&... arguments) {
+  template <class... Parameters, class... Arguments>
+  void run(void (*kernel)(Pool&, Parameters...), const Arguments&... arguments) {
+    queue.add([=, this] { kernel(pool_, arguments...); });
+    if (!held) flush();
+  }
+
+  void flush() {
     const nb::gil_scoped_release unlocked;
-    const std::lock_guard lock(mutex_);
-    return kernel(pool_, arguments...);
+    queue.run();
   }
 
   const Kernels& kernels_;
+  const bool narrow_kv_;
   Pool pool_;
-  std::mutex mutex_;
 };
 
 }  // namespace
@@ -223,7 +276,7 @@ struct nb::detail::type_caster<leyden::Rows<T>> {
 
 NB_MODULE(_kernels, m) {
   using namespace leyden;
-  m.def("page_halves", &page_halves);
+  m.def("head_page_bytes", &head_page_bytes);
   m.def("tiers", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : supported_tiers()) names.push_back(kernels->name);
@@ -232,8 +285,14 @@ NB_MODULE(_kernels, m) {
   nb::enum_<Format>(m, "Format")
       .value("F32", Format::kF32)
       .value("BF16", Format::kBF16)
+      .value("SCALED_BF16", Format::kScaledBF16)
       .value("FP8", Format::kFP8)
       .value("NVFP4", Format::kNVFP4);
+  nb::enum_<Ceiling>(m, "Ceiling")
+      .value("read", Ceiling::kRead)
+      .value("float32", Ceiling::kFloat)
+      .value("int16", Ceiling::kShort)
+      .value("int8", Ceiling::kByte);
   nb::class_<OwnedMatrix>(m, "Matrix")
       .def(nb::init<Format, Bytes, std::optional<Bytes>, float>(), "format"_a, "data"_a, "scales"_a.none(), "scale"_a)
       .def_prop_ro("rows", [](const OwnedMatrix& w) { return w.matrix.rows; });
@@ -241,19 +300,26 @@ NB_MODULE(_kernels, m) {
       .def(nb::init<const std::vector<OwnedMatrix>&, const std::vector<OwnedMatrix>&>())
       .def_prop_ro("rows", [](const Experts& experts) { return experts.down[0].rows; });
   nb::class_<Layout>(m, "Layout").def(nb::init<const Layout::Listed&>());
+  const nb::call_policy<Hold> hold{};
   nb::class_<Cpu>(m, "Cpu")
-      .def(nb::init<const std::string&, int>())
-      .def("linear", &Cpu::linear)
-      .def("route", &Cpu::route)
-      .def("moe", &Cpu::moe)
-      .def("conv", &Cpu::conv)
-      .def("scan", &Cpu::scan)
-      .def("remember", &Cpu::remember)
-      .def("attention", &Cpu::attention)
-      .def("rope", &Cpu::rope)
-      .def("rms_norm", &Cpu::rms_norm)
-      .def("relu2", &Cpu::relu2)
-      .def("silu_gate", &Cpu::silu_gate)
-      .def("log_softmax", &Cpu::log_softmax)
+      .def(nb::init<const std::string&, int, bool>())
+      .def("scale_rows", &Cpu::scale_rows, hold)
+      .def("together", &Cpu::together)
+      .def("seconds", [](const Cpu& cpu) { return cpu.queue.seconds; })
+      .def("itemise", [](Cpu& cpu) { return cpu.queue.itemise = true, std::exchange(cpu.queue.items, {}); })
+      .def("probe", &Cpu::probe)
+      .def("add", &Cpu::add, hold)
+      .def("linear", &Cpu::linear, hold)
+      .def("route", &Cpu::route, hold)
+      .def("moe", &Cpu::moe, hold)
+      .def("conv", &Cpu::conv, hold)
+      .def("scan", &Cpu::scan, hold)
+      .def("remember", &Cpu::remember, hold)
+      .def("attention", &Cpu::attention, hold)
+      .def("rope", &Cpu::rope, hold)
+      .def("rms_norm", &Cpu::rms_norm, hold)
+      .def("relu2", &Cpu::relu2, hold)
+      .def("silu_gate", &Cpu::silu_gate, hold)
+      .def("log_softmax", &Cpu::log_softmax, hold)
       .def("sample", &Cpu::sample);
 }

@@ -19,21 +19,23 @@ struct Rows {
 using In = Rows<const float>;
 using Out = Rows<float>;
 
-enum class Format { kF32, kBF16, kFP8, kNVFP4 };
+enum class Format { kF32, kBF16, kScaledBF16, kFP8, kNVFP4 };
+enum class Ceiling { kRead, kFloat, kShort, kByte };
+
+constexpr int64_t bits_of(Format format) {
+  return format == Format::kF32 ? 32 : format == Format::kFP8 ? 8 : format == Format::kNVFP4 ? 4 : 16;
+}
 
 // Weights in the publisher's layout: row-major [rows, columns], at any alignment.
 struct Matrix {
   Format format;
   int64_t rows, columns;
   const uint8_t* data;
-  const uint8_t* block_scales;  // NVFP4 only: one E4M3 for 16 columns
+  const uint8_t* block_scales;  // NVFP4: one E4M3 for 16 columns. Scaled BF16: a float for the row
   float scale;
 
-  int64_t row_bytes() const {
-    return format == Format::kF32 ? columns * 4 : format == Format::kBF16 ? columns * 2
-         : format == Format::kFP8 ? columns : columns / 2;
-  }
-  int64_t row_scales() const { return format == Format::kNVFP4 ? columns / 16 : 0; }
+  int64_t row_bytes() const { return columns * bits_of(format) / 8; }
+  int64_t row_scales() const { return format == Format::kNVFP4 ? columns / 16 : format == Format::kScaledBF16 ? 4 : 0; }
 };
 
 // Consecutive rows of a step that continue one sequence.
@@ -47,16 +49,21 @@ struct Segment {
 using Segments = std::span<const Segment>;
 
 // A KV page holds, for each head, keys as [head_dim][kPageTokens] and then values as
-// [kPageTokens][value_width], all in IEEE half precision.
+// [kPageTokens][value_width]: in IEEE half precision, or if `narrow` as 8-bit integers followed by a
+// float scale for each token's key and then for each token's value.
 constexpr int64_t kPageTokens = 64;
 constexpr int64_t value_width(int64_t head_dim) { return (head_dim + 31) / 32 * 32; }
-constexpr int64_t page_halves(int64_t head_dim) { return kPageTokens * (head_dim + value_width(head_dim)); }
+constexpr int64_t head_page_bytes(int64_t head_dim, bool narrow) {
+  const int64_t values = head_dim + value_width(head_dim);
+  return kPageTokens * (narrow ? values + 8 : 2 * values);
+}
 
 struct Attention {
   In q, k, v;
   int64_t head_dim;
-  Rows<uint16_t> pages;
+  Rows<uint8_t> pages;
   Segments segments;
+  bool narrow = false;
   int64_t skip = 0;  // leading positions that no query sees
 };
 
@@ -83,6 +90,7 @@ struct Sampling {
 
 struct Kernels {
   const char* name;
+  void (*scale_rows)(Pool&, const Matrix&, float* multipliers);
   void (*linear)(Pool&, In x, const Matrix&, Out);
   void (*route)(Pool&, In logits, const float* bias, bool normalise, float scale, Rows<int32_t> chosen, Out weights);
   void (*moe)(Pool&, const Moe&, Out);
@@ -92,10 +100,12 @@ struct Kernels {
   void (*attention)(Pool&, const Attention&, Out);
   void (*rope)(Pool&, In x, In cos, In sin, Out);
   void (*rms_norm)(Pool&, In x, const float* weight, int64_t groups, float eps, Out);
+  void (*add)(Pool&, In, In, Out);
   void (*relu2)(Pool&, In x, Out);
   void (*silu_gate)(Pool&, In x, In gate, Out);
   void (*log_softmax)(Pool&, In logits, Out);
   int64_t (*sample)(Pool&, const float* logits, int64_t count, const Sampling&);
+  double (*probe)(Pool&, Ceiling, In memory);
 };
 
 // The tiers that this CPU can run, fastest first.

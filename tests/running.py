@@ -30,7 +30,11 @@ def logits(folder, tokens, chunks=None, **options):
     pages, parts, position = range(-(-len(tokens) // PAGE_TOKENS)), [], 0
     for count in chunks or [len(tokens)]:
         segment = Segment(count, position, 0, pages)
-        parts.append(runner.logits(runner.forward(tokens[position : position + count], [segment]), range(count)))
+        parts.append(
+            runner.logits(
+                runner.forward(tokens[position : position + count], runner.ops.batch([segment])), range(count)
+            )
+        )
         position += count
     return np.concatenate(parts)
 

@@ -1,4 +1,11 @@
-// Elementwise activations.
+// Elementwise ops.
+
+inline void add(Pool& pool, In a, In b, Out y) {
+  for_rows(pool, a.count, a.width, [&](int64_t row) {
+    for (int64_t i = 0; i < a.width; i += kLanes)
+      store(y[row] + i, a.width - i, load(a[row] + i, a.width - i) + load(b[row] + i, a.width - i));
+  });
+}
 
 // max(x, 0)^2. `y` may be `x`.
 inline void relu2(Pool& pool, In x, Out y) {

@@ -2,6 +2,7 @@
 
 namespace {
 #include "ops/vector.h"
+#include "ops/dots.h"
 #include "ops/formats.h"
 #include "ops/tiles.h"
 #include "ops/linear.h"
@@ -13,8 +14,10 @@ namespace {
 #include "ops/scan.h"
 #include "ops/attention.h"
 #include "ops/sample.h"
+#include "ops/probe.h"
 }  // namespace
 
 extern const Kernels kKernels = {
-    kName, linear, route, moe, conv, scan, remember, attention, rope, rms_norm, relu2, silu_gate, log_softmax, sample,
+    kName, scale_rows, linear, route, moe, conv, scan, remember, attention, rope, rms_norm,
+    add, relu2, silu_gate, log_softmax, sample, probe,
 };

@@ -1,4 +1,4 @@
-// Causal attention over paged half-precision KV. Positions are cut into spans at fixed absolute
+// Causal attention over paged keys and values. Positions are cut into spans at fixed absolute
 // places. Each span is attended to afresh, and the spans' results are merged in order, so it makes
 // no difference which thread took a span or which other queries went with it.
 
@@ -16,38 +16,63 @@ inline uint16_t to_f16(float x) {
   return sign | (bits + 0xFFF + (bits >> 13 & 1)) >> 13;
 }
 
-// One KV head of one sequence.
+// One KV head of one sequence. A Value is a half (uint16_t) or an int8_t.
 struct KvHead {
   const Attention& in;
   const Segment& segment;
   int64_t head;
 
-  uint16_t* keys(int64_t position) const {
-    return in.pages[segment.pages[position / kPageTokens]] + head * page_halves(in.head_dim) + position % kPageTokens;
+  template <class Value>
+  Value* page(int64_t position) const {
+    const int64_t bytes = head_page_bytes(in.head_dim, sizeof(Value) == 1);
+    return reinterpret_cast<Value*>(in.pages[segment.pages[position / kPageTokens]] + head * bytes);
   }
-  uint16_t* values(int64_t position) const {
-    const int64_t within = position % kPageTokens;
-    return keys(position - within) + in.head_dim * kPageTokens + within * value_width(in.head_dim);
+  template <class Value>
+  Value* keys(int64_t position) const { return page<Value>(position) + position % kPageTokens; }
+  template <class Value>
+  Value* values(int64_t position) const {
+    return page<Value>(position) + in.head_dim * kPageTokens + position % kPageTokens * value_width(in.head_dim);
   }
-  void append() const {
-    for (int64_t t = 0; t < segment.count; ++t) {
-      uint16_t *k = keys(segment.position + t), *v = values(segment.position + t);
-      for (int64_t d = 0; d < in.head_dim; ++d) {
-        k[d * kPageTokens] = to_f16(in.k[segment.row + t][head * in.head_dim + d]);
-        v[d] = to_f16(in.v[segment.row + t][head * in.head_dim + d]);
-      }
+  float* scales(int64_t position, bool of_values) const {
+    int8_t* end = page<int8_t>(position) + kPageTokens * (in.head_dim + value_width(in.head_dim));
+    return reinterpret_cast<float*>(end) + of_values * kPageTokens + position % kPageTokens;
+  }
+
+  // Rounds a key or a value to 8 bits, and returns its scale, which is finite whatever it held.
+  float narrowed(const float* x, int8_t* out, int64_t stride) const {
+    float peak = 1e-30f;
+    for (int64_t d = 0; d < in.head_dim; ++d) peak = std::fabs(x[d]) < 65504.f ? std::max(peak, std::fabs(x[d])) : 65504.f;
+    for (int64_t d = 0; d < in.head_dim; ++d)
+      out[d * stride] = static_cast<int8_t>(std::bit_cast<uint32_t>(std::clamp(x[d], -peak, peak) * (127 / peak) + kRounder));
+    return peak / 127;
+  }
+  void append(int64_t t) const {
+    const int64_t at = segment.position + t;
+    const float *k = in.k[segment.row + t] + head * in.head_dim, *v = in.v[segment.row + t] + head * in.head_dim;
+    if (in.narrow) {
+      *scales(at, false) = narrowed(k, keys<int8_t>(at), kPageTokens);
+      *scales(at, true) = narrowed(v, values<int8_t>(at), 1);
+      return;
+    }
+    uint16_t *key = keys<uint16_t>(at), *value = values<uint16_t>(at);
+    for (int64_t d = 0; d < in.head_dim; ++d) {
+      key[d * kPageTokens] = to_f16(k[d]);
+      value[d] = to_f16(v[d]);
     }
   }
 };
 
+LEYDEN_INLINE F load_kv(const uint16_t* p) { return load_f16(p); }
+LEYDEN_INLINE F load_kv(const int8_t* p) { return load_i8(p); }
+
 // c[m][0 .. 2 * kLanes) (+)= the sum, in order of i, of a[m][i] * b[i][0 .. 2 * kLanes).
-template <int M>
-void outer_tile(In a, Rows<const uint16_t> b, bool accumulate, Out c) {
+template <int M, class Value>
+void outer_tile(In a, Rows<const Value> b, bool accumulate, Out c) {
   F sums[M][2];
   LEYDEN_UNROLL for (int m = 0; m < M; ++m)
     LEYDEN_UNROLL for (int v = 0; v < 2; ++v) sums[m][v] = accumulate ? load(c[m] + v * kLanes) : F{};
   for (int64_t i = 0; i < b.count; ++i) {
-    const F left = load_f16(b[i]), right = load_f16(b[i] + kLanes);
+    const F left = load_kv(b[i]), right = load_kv(b[i] + kLanes);
     LEYDEN_UNROLL for (int m = 0; m < M; ++m) {
       const F factor = splat(a[m][i]);
       sums[m][0] = mul_add(factor, left, sums[m][0]);
@@ -59,14 +84,15 @@ void outer_tile(In a, Rows<const uint16_t> b, bool accumulate, Out c) {
 }
 
 // c (+)= a * b, with b's columns taken up to a multiple of 2 * kLanes.
-inline void outer_product(In a, Rows<const uint16_t> b, bool accumulate, Out c) {
+template <class Value>
+void outer_product(In a, Rows<const Value> b, bool accumulate, Out c) {
   const int64_t groups = ceil_div(a.count, kQueryTile);
   for (int64_t group = 0; group < groups; ++group) {
     const int64_t first = a.count * group / groups;
     with_constant<kQueryTile>(a.count * (group + 1) / groups - first, [&]<int M>() {
       for (int64_t column = 0; column < b.width; column += 2 * kLanes)
-        outer_tile<M>({a[first], M, a.width, a.stride}, {b.data + column, b.count, 2 * kLanes, b.stride}, accumulate,
-                      {c[first] + column, M, 2 * kLanes, c.stride});
+        outer_tile<M, Value>({a[first], M, a.width, a.stride}, {b.data + column, b.count, 2 * kLanes, b.stride},
+                             accumulate, {c[first] + column, M, 2 * kLanes, c.stride});
     });
   }
 }
@@ -96,6 +122,16 @@ struct QueryBlock {
   }
 
   void attend(In q, int64_t span, float* result) const {
+    kv.in.narrow ? attend_to<int8_t>(q, span, result) : attend_to<uint16_t>(q, span, result);
+  }
+
+  void rescale(float* row, int64_t start, int64_t count, bool of_values) const {
+    for (int64_t at = 0; at < count; at += kLanes)
+      store(row + at, count - at, load(row + at, count - at) * load(kv.scales(start + at, of_values), count - at));
+  }
+
+  template <class Value>
+  void attend_to(In q, int64_t span, float* result) const {
     static thread_local Scratch memory;
     constexpr int64_t kStride = kSpan + 16;
     float* scores = memory.get<float>(q.count * kStride);
@@ -103,20 +139,22 @@ struct QueryBlock {
     const float factor = 1 / std::sqrt(static_cast<float>(q.width));
 
     for (int64_t at = 0; at < length; at += kPageTokens)
-      outer_product(q, {kv.keys(start + at), q.width, std::min(kPageTokens, length - at), kPageTokens}, false,
-                    {scores + at, q.count, kPageTokens, kStride});
+      outer_product<Value>(q, {kv.keys<Value>(start + at), q.width, std::min(kPageTokens, length - at), kPageTokens},
+                           false, {scores + at, q.count, kPageTokens, kStride});
     for (int64_t i = 0; i < q.count; ++i) {
       float *row = scores + i * kStride, *stats = result + i * stride() + width();
       const int64_t seen = std::clamp<int64_t>(kv.segment.position + first + i / group() + 1 - start, 0, length);
+      if (sizeof(Value) == 1) rescale(row, start, seen, false);
       std::fill_n(row, std::clamp<int64_t>(kv.in.skip - start, 0, seen), -kInfinity);
       stats[0] = row_max(row, seen);
       stats[1] = exponentiate(row, seen, stats[0], factor, row);
+      if (sizeof(Value) == 1) rescale(row, start, seen, true);
       std::fill(row + seen, row + length, 0.f);
     }
     for (int64_t at = 0; at < length; at += kPageTokens)
-      outer_product({scores + at, q.count, kPageTokens, kStride},
-                    {kv.values(start + at), std::min(kPageTokens, length - at), width(), width()}, at > 0,
-                    {result, q.count, width(), stride()});
+      outer_product<Value>({scores + at, q.count, kPageTokens, kStride},
+                           {kv.values<Value>(start + at), std::min(kPageTokens, length - at), width(), width()}, at > 0,
+                           {result, q.count, width(), stride()});
   }
 
   void merge(float* total, const float* next) const {
@@ -175,8 +213,14 @@ inline void attend_by_span(Pool& pool, std::span<const QueryBlock> blocks, int64
 
 inline void remember(Pool& pool, const Attention& in) {
   const int64_t heads = in.k.width / in.head_dim;
-  pool.run(std::ssize(in.segments) * heads,
-           [&](int64_t task) { KvHead{in, in.segments[task / heads], task % heads}.append(); });
+  std::vector<std::tuple<const Segment*, int64_t, int64_t>> parts;  // of a segment, within one page
+  for (const Segment& s : in.segments)
+    for (int64_t t = 0; t < s.count; t = std::get<2>(parts.back()))
+      parts.emplace_back(&s, t, std::min(s.count, round_up(s.position + t + 1, kPageTokens) - s.position));
+  pool.run(std::ssize(parts) * heads, [&](int64_t task) {
+    const auto& [segment, begin, end] = parts[task / heads];
+    for (int64_t t = begin; t < end; ++t) KvHead{in, *segment, task % heads}.append(t);
+  });
 }
 
 inline void attention(Pool& pool, const Attention& in, Out y) {

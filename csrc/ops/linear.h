@@ -10,21 +10,16 @@ struct RowPair {
   int64_t x, y;
 };
 
-// Input rows in one arithmetic's units, the last step padded with zeros.
+// Input rows in one arithmetic's units, each followed by its runs' scales.
 template <class Dot>
 Rows<typename Dot::X> encode_rows(Pool& pool, In x) {
+  using X = typename Dot::X;
   static thread_local Scratch memory;
-  const int64_t whole = x.width / Dot::kColumns, units = ceil_div(x.width, Dot::kColumns) * Dot::kUnits;
-  // Rows a power of two apart would fall on the same cache sets.
-  const int64_t stride = units + (units * sizeof(typename Dot::X) % 1024 == 0 ? 4 : 0);
-  const Rows<typename Dot::X> out{memory.get<typename Dot::X>(x.count * stride), x.count, units, stride};
-  for_rows(pool, x.count, x.width, [&](int64_t row) {
-    for (int64_t step = 0; step < whole; ++step) Dot::encode(x[row] + step * Dot::kColumns, out[row] + step * Dot::kUnits);
-    if (x.width % Dot::kColumns == 0) return;
-    float padded[Dot::kColumns] = {};
-    std::copy(x[row] + whole * Dot::kColumns, x[row] + x.width, padded);
-    Dot::encode(padded, out[row] + whole * Dot::kUnits);
-  });
+  const int64_t steps = ceil_div(x.width, Dot::kColumns), units = steps * Dot::kUnits;
+  const int64_t stride = units + 2 * ceil_div(ceil_div(steps, Dot::kRunSteps) * sizeof(float), sizeof(X));
+  const Rows<X> out{memory.get<X>(x.count * stride), x.count, units, stride};
+  for_rows(pool, x.count, x.width,
+           [&](int64_t row) { Dot::encode(x[row], x.width, out[row], reinterpret_cast<float*>(out[row] + units)); });
   return out;
 }
 
@@ -45,7 +40,7 @@ template <class Fmt>
 void multiply_rows(const Matrix& m, int64_t first, int64_t end, const Token* tokens, int64_t count) {
   const int64_t steps = ceil_div(m.columns, Fmt::Dot::kColumns), bytes = m.row_bytes(), scales = m.row_scales();
   const auto run = [&](const uint8_t* data, const uint8_t* block_scales, int64_t from, int64_t to) {
-    const Band band{data, block_scales, bytes, scales, from, to - from, steps, m.scale * Fmt::kFactor};
+    const Band band{data, block_scales, bytes, scales, from, to - from, steps, m.scale};
     if (count <= Fmt::Dot::kDirectTokens) multiply_direct<Fmt>(band, tokens, count);
     else multiply_panel<Fmt>(band, tokens, count);
   };
@@ -61,6 +56,11 @@ void multiply_rows(const Matrix& m, int64_t first, int64_t end, const Token* tok
   }
 }
 
+template <class Dot>
+struct Encoded {
+  Rows<typename Dot::X> rows{};
+};
+
 // For each product and each of its pairs: y[pair.y] = matrix * x[pair.x].
 inline void multiply(Pool& pool, std::span<const Product> products, std::span<const RowPair> pairs, In x, Out y) {
   struct Task {
@@ -69,16 +69,15 @@ inline void multiply(Pool& pool, std::span<const Product> products, std::span<co
   };
   std::vector<Task> tasks;
   std::vector<Token> tokens(pairs.size());
-  Rows<FloatDot::X> floats{};
-  Rows<ByteDot::X> bytes{};
+  std::tuple<Encoded<FloatDot>, Encoded<ShortDot<false>>, Encoded<ShortDot<true>>, Encoded<ByteDot>> inputs;
   for (const Product& product : products) {
     const Matrix& m = *product.matrix;
     with_format(m.format, [&]<class Fmt>() {
       using Dot = typename Fmt::Dot;
-      auto& encoded = std::get<Rows<typename Dot::X>&>(std::tie(floats, bytes));
+      auto& encoded = std::get<Encoded<Dot>>(inputs).rows;
       if (!encoded.data) encoded = encode_rows<Dot>(pool, x);
       for (int64_t i = product.first; i < product.first + product.count; ++i)
-        tokens[i] = {encoded[pairs[i].x], y[pairs[i].y]};
+        tokens[i] = {encoded[pairs[i].x], reinterpret_cast<const float*>(encoded[pairs[i].x] + encoded.width), y[pairs[i].y]};
       const int64_t share = ceil_div(m.rows * std::ssize(products), 4 * pool.threads());
       const int64_t each = band_rows<Fmt>(m, product.count, share);
       for (int64_t row = 0; row < m.rows; row += each) tasks.push_back({&product, row, std::min(m.rows, row + each)});

@@ -1,14 +1,33 @@
 // Vector helpers, written once over a tier's primitives. A short vector goes through the same
 // arithmetic as a whole one, so that a value never depends on where in a row it stands.
 
+using Octets = uint8_t __attribute__((vector_size(sizeof(F))));
+
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 LEYDEN_INLINE F splat(float x) { return x - F{}; }
-LEYDEN_INLINE F max_of(F a, F b) { return a > b ? a : b; }
+LEYDEN_INLINE F size_of(F v) { return (F)((U)v & 0x7FFFFFFF); }
 LEYDEN_INLINE F to_float(I v) { return __builtin_convertvector(v, F); }
+
+template <class V>
+LEYDEN_INLINE V max_of(V a, V b) { return a > b ? a : b; }
+
+template <class V>
+LEYDEN_INLINE auto top_lane(V v) {
+  auto top = v[0];
+  for (int lane = 1; lane < kLanes; ++lane) top = v[lane] > top ? v[lane] : top;
+  return top;
+}
+
+// The same value, in a register at just this point: the compiler keeps a tile's instructions in our order.
+template <class V>
+LEYDEN_INLINE V pinned(V v) {
+  asm volatile("" : LEYDEN_VECTOR_REGISTER(v));
+  return v;
+}
 
 LEYDEN_INLINE F load(const void* p) {
   F v;
@@ -32,13 +51,27 @@ LEYDEN_INLINE void store(float* p, int64_t left, F v) {
   std::memcpy(p, &copy, left * sizeof(float));
 }
 
+// Reads kLanes blocks of 16 floats: vector c gets column c of each block. Each round deals by one bit of c.
+LEYDEN_INLINE void load_columns(const float* x, F* columns) {
+  F spare[16];
+  const void* from = x;
+  LEYDEN_UNROLL for (int round = 0; round < 4; ++round) {
+    F* to = round % 2 ? columns : spare;
+    LEYDEN_UNROLL for (int v = 0; v < 8; ++v) {
+      U even, odd;
+      load_dealt(static_cast<const uint8_t*>(from) + 2 * v * sizeof(F), even, odd);
+      to[v] = (F)even;
+      to[8 + v] = (F)odd;
+    }
+    from = to;
+  }
+}
+
 // The largest value of a row, passing over NaN.
 inline float row_max(const float* x, int64_t count) {
   F best = splat(-kInfinity);
   for (int64_t i = 0; i < count; i += kLanes) best = max_of(load(x + i, count - i, -kInfinity), best);
-  float top = best[0];
-  for (int lane = 1; lane < kLanes; ++lane) top = std::max(top, best[lane]);
-  return top;
+  return top_lane(best);
 }
 
 // Adding this leaves a float's nearest integer, in two's complement, in its low bits.

@@ -32,11 +32,23 @@ LEYDEN_INLINE F load_e4m3(const uint8_t* p) {
   return (F)_mm256_cvtph_ps(_mm_and_si128(_mm_slli_epi16(wide, 7), _mm_set1_epi16(~0x4000)));
 }
 
-// The multiplication picks one byte of each pair, extends its sign and shifts it, all at once.
-LEYDEN_INLINE void load_e4m3_dealt(const uint8_t* p, F& even, F& odd) {
-  const __m128i bytes = load_128(p), mask = _mm_set1_epi16(~0x4000);
-  even = (F)_mm256_cvtph_ps(_mm_and_si128(_mm_maddubs_epi16(_mm_set1_epi16(0x80), bytes), mask));
-  odd = (F)_mm256_cvtph_ps(_mm_and_si128(_mm_maddubs_epi16(_mm_set1_epi16(INT16_MIN), bytes), mask));
+LEYDEN_INLINE F load_i8(const int8_t* p) {
+  int64_t bytes;
+  std::memcpy(&bytes, p, sizeof bytes);
+  return (F)_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(bytes)));
+}
+
+LEYDEN_INLINE __m256i look_up(__m128i table, U index) {
+  return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), (__m256i)index);
+}
+
+// The mantissa times a power of two. Both are negated, since 16 bits hold -32,768 but not its opposite.
+LEYDEN_INLINE void widen_e4m3(U codes, U* out) {
+  const U exponent = codes >> 3 & 0x0F0F0F0F;
+  const __m256i low = look_up(LEYDEN_POWERS_LOW, exponent), high = look_up(LEYDEN_POWERS_HIGH, exponent);
+  const __m256i mantissa = _mm256_sign_epi8(look_up(LEYDEN_MANTISSAS, codes & 0x07070707), (__m256i)codes), zero = {};
+  out[0] = (U)_mm256_mulhrs_epi16(_mm256_unpacklo_epi8(zero, mantissa), _mm256_unpacklo_epi8(low, high));
+  out[1] = (U)_mm256_mulhrs_epi16(_mm256_unpackhi_epi8(zero, mantissa), _mm256_unpackhi_epi8(low, high));
 }
 
 LEYDEN_INLINE void load_dealt(const uint8_t* p, U& even, U& odd) {
@@ -46,17 +58,20 @@ LEYDEN_INLINE void load_dealt(const uint8_t* p, U& even, U& odd) {
   odd = (U)_mm256_shuffle_ps(a, b, 0xDD);
 }
 
-LEYDEN_INLINE U look_up_e2m1(U codes) {
-  return (U)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(LEYDEN_E2M1_TABLE), (__m256i)codes);
+LEYDEN_INLINE U look_up_e2m1(U codes) { return (U)look_up(_mm_setr_epi8(LEYDEN_E2M1_TABLE), codes); }
+
+LEYDEN_INLINE U dot_bytes(U sums, U w, U x) {
+  return (U)_mm256_add_epi16(_mm256_maddubs_epi16((__m256i)w, (__m256i)x), (__m256i)sums);
 }
 
-// Eight products of at most 24 * 127 fit in 16 bits, so the sums are widened only once.
-LEYDEN_INLINE I dot_bytes(const U* w, const U* x) {
-  __m256i sum = _mm256_maddubs_epi16((__m256i)w[0], (__m256i)x[0]);
-  LEYDEN_UNROLL for (int i = 1; i < 4; ++i)
-    sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16((__m256i)w[i], (__m256i)x[i]));
-  return (I)_mm256_madd_epi16(sum, _mm256_set1_epi16(1));
+LEYDEN_INLINE U as_weight(U v) {
+  const __m128i twice = _mm_setr_epi8(0, 1, 0, 1, 4, 5, 4, 5, 8, 9, 8, 9, 12, 13, 12, 13);
+  return (U)_mm256_shuffle_epi8((__m256i)v, _mm256_broadcastsi128_si256(twice));
 }
+
+LEYDEN_INLINE I weigh(U sums, U weight) { return (I)_mm256_madd_epi16((__m256i)sums, (__m256i)weight); }
+
+LEYDEN_INLINE I dot_shorts(I sums, U w, U x) { return (I)((U)sums + (U)weigh(w, x)); }
 
 }  // namespace
 

@@ -31,11 +31,24 @@ LEYDEN_INLINE F load_e4m3(const uint8_t* p) {
   return (F)_mm512_cvtph_ps(_mm256_and_si256(_mm256_slli_epi16(wide, 7), _mm256_set1_epi16(~0x4000)));
 }
 
-// The multiplication picks one byte of each pair, extends its sign and shifts it, all at once.
-LEYDEN_INLINE void load_e4m3_dealt(const uint8_t* p, F& even, F& odd) {
-  const __m256i bytes = load_256(p), mask = _mm256_set1_epi16(~0x4000);
-  even = (F)_mm512_cvtph_ps(_mm256_and_si256(_mm256_maddubs_epi16(_mm256_set1_epi16(0x80), bytes), mask));
-  odd = (F)_mm512_cvtph_ps(_mm256_and_si256(_mm256_maddubs_epi16(_mm256_set1_epi16(INT16_MIN), bytes), mask));
+LEYDEN_INLINE F load_i8(const int8_t* p) {
+  using Words = int16_t __attribute__((vector_size(32)));
+  const auto wide = (Words)_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p)));
+  return __builtin_convertvector(__builtin_convertvector(wide, I), F);
+}
+
+LEYDEN_INLINE __m512i look_up(__m128i table, U index) {
+  return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), (__m512i)index);
+}
+
+// As in avx2.cpp.
+LEYDEN_INLINE void widen_e4m3(U codes, U* out) {
+  const U exponent = codes >> 3 & 0x0F0F0F0F;
+  const __m512i low = look_up(LEYDEN_POWERS_LOW, exponent), high = look_up(LEYDEN_POWERS_HIGH, exponent);
+  const __m512i size = look_up(LEYDEN_MANTISSAS, codes & 0x07070707), zero = {};
+  const __m512i mantissa = _mm512_mask_sub_epi8(size, _mm512_movepi8_mask((__m512i)codes), zero, size);
+  out[0] = (U)_mm512_mulhrs_epi16(_mm512_unpacklo_epi8(zero, mantissa), _mm512_unpacklo_epi8(low, high));
+  out[1] = (U)_mm512_mulhrs_epi16(_mm512_unpackhi_epi8(zero, mantissa), _mm512_unpackhi_epi8(low, high));
 }
 
 LEYDEN_INLINE void load_dealt(const uint8_t* p, U& even, U& odd) {
@@ -45,15 +58,15 @@ LEYDEN_INLINE void load_dealt(const uint8_t* p, U& even, U& odd) {
   odd = (U)_mm512_permutex2var_epi32(a, (__m512i)(index + 1), b);
 }
 
-LEYDEN_INLINE U look_up_e2m1(U codes) {
-  return (U)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(LEYDEN_E2M1_TABLE), (__m512i)codes);
-}
+LEYDEN_INLINE U look_up_e2m1(U codes) { return (U)look_up(_mm_setr_epi8(LEYDEN_E2M1_TABLE), codes); }
 
-LEYDEN_INLINE I dot_bytes(const U* w, const U* x) {
-  __m512i sum = _mm512_setzero_si512();
-  LEYDEN_UNROLL for (int i = 0; i < 4; ++i) sum = _mm512_dpbusd_epi32(sum, (__m512i)w[i], (__m512i)x[i]);
-  return (I)sum;
-}
+LEYDEN_INLINE U dot_bytes(U sums, U w, U x) { return (U)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)w, (__m512i)x); }
+
+LEYDEN_INLINE U as_weight(U v) { return v & 0xFFFF; }
+
+LEYDEN_INLINE I weigh(U sums, U weight) { return (I)_mm512_madd_epi16((__m512i)sums, (__m512i)weight); }
+
+LEYDEN_INLINE I dot_shorts(I sums, U w, U x) { return (I)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)w, (__m512i)x); }
 
 }  // namespace
 

@@ -34,13 +34,19 @@ LEYDEN_INLINE F load_f16(const uint16_t* p) { return from_f16(U{p[0], p[1], p[2]
 LEYDEN_INLINE F from_e4m3(U v) { return from_f16((v & 0x7F) << 7 | (v & 0x80) << 8); }
 LEYDEN_INLINE F load_e4m3(const uint8_t* p) { return from_e4m3(U{p[0], p[1], p[2], p[3]}); }
 
-// Reads 2 * kLanes of them, and deals them out in turn.
-LEYDEN_INLINE void load_e4m3_dealt(const uint8_t* p, F& even, F& odd) {
-  uint16_t pairs[4];
-  std::memcpy(pairs, p, sizeof pairs);
-  const U v = {pairs[0], pairs[1], pairs[2], pairs[3]};
-  even = from_e4m3(v);
-  odd = from_e4m3(v >> 8);
+LEYDEN_INLINE F load_i8(const int8_t* p) { return __builtin_convertvector((I{p[0], p[1], p[2], p[3]}), F); }
+
+// E4M3 numbers times 64 as 16-bit integers, to within one. The two results take groups of 8 in turn.
+LEYDEN_INLINE void widen_e4m3(U codes, U* out) {
+  const Bytes bytes = (Bytes)codes;
+  const Shorts halves[] = {
+      (Shorts)__builtin_shufflevector(bytes, bytes, 0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7),
+      (Shorts)__builtin_shufflevector(bytes, bytes, 8, 8, 9, 9, 10, 10, 11, 11, 12, 12, 13, 13, 14, 14, 15, 15)};
+  for (const Shorts v : halves) {
+    Shorts size = ((v & 7) | 8) << 11;
+    LEYDEN_UNROLL for (int bit = 0; bit < 4; ++bit) size = (v >> (3 + bit) & 1) != 0 ? size : size >> (1 << bit);
+    *out++ = (U)(v < 0 ? -size : size);
+  }
 }
 
 // Reads 2 * kLanes 32-bit words, and deals them out in turn.
@@ -58,13 +64,27 @@ LEYDEN_INLINE U look_up_e2m1(U codes) {
   return (U)((value ^ negative) - negative + 12);
 }
 
-// In each lane, the sum of 16 products of a byte of `w` (0 to 24) and a signed byte of `x`.
-LEYDEN_INLINE I dot_bytes(const U* w, const U* x) {
-  Shorts sum = {};
-  LEYDEN_UNROLL for (int i = 0; i < 4; ++i)
-    sum += ((Shorts)w[i] & 0xFF) * ((Shorts)((UShorts)x[i] << 8) >> 8) + ((Shorts)w[i] >> 8) * ((Shorts)x[i] >> 8);
-  return ((I)((U)sum << 16) >> 16) + ((I)sum >> 16);
+// In each lane, adds the 4 products of a byte of `w` (0 to 24) and a signed byte of `x`.
+// The sums, of up to 16 products, are in a form of the tier's own: here, two halves.
+LEYDEN_INLINE U dot_bytes(U sums, U w, U x) {
+  const Shorts even = ((Shorts)w & 0xFF) * ((Shorts)((UShorts)x << 8) >> 8), odd = ((Shorts)w >> 8) * ((Shorts)x >> 8);
+  return (U)((UShorts)sums + (UShorts)even + (UShorts)odd);
 }
+
+// Adds all the products of 16-bit integers, two to each lane.
+LEYDEN_INLINE I dot_shorts(I sums, U w, U x) {
+#if defined(__SSE2__)
+  return (I)((U)sums + (U)__builtin_ia32_pmaddwd128((Shorts)w, (Shorts)x));
+#else
+  return (I)((U)sums + (U)(((I)(w << 16) >> 16) * ((I)(x << 16) >> 16)) + (U)(((I)w >> 16) * ((I)x >> 16)));
+#endif
+}
+
+// Each lane's low 16 bits as a signed weight, in the form that `weigh` takes.
+LEYDEN_INLINE U as_weight(U v) { return (v & 0xFFFF) | v << 16; }
+
+// Sums from `dot_bytes` that fit 16 bits, times their weights.
+LEYDEN_INLINE I weigh(U sums, U weight) { return dot_shorts(I{}, sums, weight); }
 
 }  // namespace
 

@@ -3,11 +3,14 @@
 
 #if defined(__x86_64__) && !defined(LEYDEN_SIMDE)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace leyden {
 
 namespace portable { extern const Kernels kKernels; }
+namespace neon { extern const Kernels kKernels; }
 namespace avx2 { extern const Kernels kKernels; }
 namespace avx512 { extern const Kernels kKernels; }
 
@@ -25,6 +28,10 @@ std::vector<const Kernels*> supported_tiers() {
       __builtin_cpu_supports("avx512vnni"))
     tiers.push_back(&avx512::kKernels);
   if (avx2) tiers.push_back(&avx2::kKernels);
+#elif defined(__aarch64__) && defined(__APPLE__)
+  tiers.push_back(&neon::kKernels);  // every Apple chip for a Mac has the dot product
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) tiers.push_back(&neon::kKernels);
 #endif
   tiers.push_back(&portable::kKernels);
   return tiers;

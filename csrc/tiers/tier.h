@@ -22,6 +22,17 @@
 #define LEYDEN_PRAGMA(text) _Pragma(#text)
 #define LEYDEN_UNROLL LEYDEN_PRAGMA(GCC unroll 16)
 
+// Twice each E2M1 value, plus 12: the unsigned operand of the byte dot products.
+#define LEYDEN_E2M1_TABLE 12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0
+
+#if defined(LEYDEN_SIMDE)
+#define LEYDEN_VECTOR_REGISTER "+m"
+#elif defined(__aarch64__)
+#define LEYDEN_VECTOR_REGISTER "+w"
+#else
+#define LEYDEN_VECTOR_REGISTER "+v"
+#endif
+
 #if defined(LEYDEN_SIMDE)
 #define LEYDEN_TARGET_BEGIN(features)
 #define LEYDEN_TARGET_END

@@ -2,6 +2,9 @@
 #pragma once
 
 #if !defined(LEYDEN_SIMDE)
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 trips over its own AVX-512 header
+#endif
 #include <immintrin.h>
 #else
 #define SIMDE_ENABLE_NATIVE_ALIASES
@@ -18,5 +21,7 @@ inline simde__m512 _mm512_cvtph_ps(simde__m256i v) {
 #endif
 #endif
 
-// Twice each E2M1 value, plus 12: the unsigned operand of the byte dot products.
-#define LEYDEN_E2M1_TABLE _mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0)
+// For widen_e4m3: -8 * (8 + mantissa), and the two bytes of -(2 ^ exponent). Subnormals become 0.
+#define LEYDEN_MANTISSAS _mm_setr_epi8(-64, -72, -80, -88, -96, -104, -112, -120, 0, 0, 0, 0, 0, 0, 0, 0)
+#define LEYDEN_POWERS_LOW _mm_setr_epi8(0, -2, -4, -8, -16, -32, -64, -128, 0, 0, 0, 0, 0, 0, 0, 0)
+#define LEYDEN_POWERS_HIGH _mm_setr_epi8(0, -1, -1, -1, -1, -1, -1, -1, -1, -2, -4, -8, -16, -32, -64, -128)

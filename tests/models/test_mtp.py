@@ -51,7 +51,7 @@ def test_logits_at_three_depths_after_chunks_and_rejected_drafts(request, model,
     for count, drafts, accepted in (1, [], 0), (1, [7, 7], 0), (58, [], 0), (1, [*tokens[61:63], 7], 2):
         batch = ops.batch([Segment(count + len(drafts), position, 0, [0, 1], len(drafts))])
         step = tokens[position : position + count] + drafts
-        mtp.remember(step, runner.model.forward(step, state, batch), state, batch)
+        mtp.remember(step, runner.forward(step, batch), state, batch)
         ops.commit(batch, [accepted])
         position += count + accepted
 

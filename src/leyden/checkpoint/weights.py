@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from leyden.checkpoint.files import opened, read_text
@@ -12,6 +13,7 @@ from leyden.errors import CheckpointError
 
 _PLAIN = ("BF16", "F32")
 _SAMPLES = 32
+_TOUCHED_BYTES = 8 << 20
 
 
 class Weights:
@@ -19,6 +21,7 @@ class Weights:
         self.folder = folder
         self.files = weight_files(folder)
         self._tensors: dict[str, StoredTensor] = {}
+        self._used: dict[str, StoredTensor] = {}
         for file in self.files:
             for name, tensor in map_file(file).items():
                 if (other := self._tensors.setdefault(name, tensor)) is not tensor:
@@ -38,6 +41,13 @@ class Weights:
                 for sample in range(_SAMPLES):
                     digest.update(os.pread(file.fileno(), 4096, status.st_size * sample // _SAMPLES))
         return digest.hexdigest()
+
+    def touch(self) -> Iterator[bool]:
+        """Reads a byte in every few pages of the tensors in use, a few MiB at a time, so that no later step waits for one."""
+        for tensor in list(self._used.values()):
+            for start in range(0, tensor.data.size, _TOUCHED_BYTES):
+                tensor.data[start : start + _TOUCHED_BYTES : 4096 * 4].max()
+                yield True
 
     def floats(self, name: str, *shape: int) -> Floats:
         """A small unquantised tensor, copied to float32."""
@@ -77,7 +87,7 @@ class Weights:
             raise CheckpointError(f"Tensor {name} is missing from {self.folder}{hint}.")
         if tensor.dtype not in dtypes:
             raise CheckpointError(f"Tensor {name} in {tensor.file} is {tensor.dtype}, not one of {', '.join(dtypes)}.")
-        return tensor
+        return self._used.setdefault(name, tensor)
 
 
 def _shaped(tensor: StoredTensor, *shape: int) -> StoredTensor:

@@ -8,6 +8,7 @@ import typer
 
 from leyden.cli.chat import chat
 from leyden.cli.connect import connect
+from leyden.cli.profile import profile
 from leyden.cli.serve import serve
 from leyden.errors import LeydenError
 
@@ -15,6 +16,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(chat)
 app.command()(serve)
 app.command()(connect)
+app.command()(profile)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,7 +1,7 @@
 """leyden serve"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -19,6 +19,7 @@ def serve(
     max_model_len: MaxModelLen = None,
     threads: Threads = None,
     speculate: Speculate = "auto",
+    kv_cache_dtype: Annotated[Literal["auto", "float16", "int8"], typer.Option(help="auto is float16.")] = "auto",
     max_num_seqs: Annotated[int, typer.Option(min=1, help="Requests in a batch.")] = 16,
     max_queue: Annotated[int, typer.Option(min=0, help="Requests that may wait. More get a 429.")] = 256,
     prefix_cache: Annotated[bool, typer.Option(help="Keep the state of conversations, and look ahead.")] = True,
@@ -43,6 +44,7 @@ def serve(
     options = EngineOptions(
         threads=threads,
         max_model_len=max_model_len,
+        kv_cache_dtype=kv_cache_dtype,
         max_num_seqs=max_num_seqs,
         speculate=speculation(speculate),
         cache_bytes=cache_size if prefix_cache else 0,

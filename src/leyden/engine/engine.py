@@ -13,7 +13,7 @@ from leyden.engine.runner import Runner
 from leyden.engine.scheduler import Scheduler, Sequence
 from leyden.engine.speculation import Speculation
 from leyden.engine.types import EngineOptions, Failure, Load, LookAhead, Output, Request
-from leyden.ops.backend import PAGE_TOKENS, Segment
+from leyden.ops.backend import PAGE_TOKENS, Backend, Segment
 
 # What a prompt may add to a step of running replies, and a look-ahead's step: (seconds, least tokens).
 # Timing decides only how tokens are grouped into steps, which never changes a result.
@@ -24,9 +24,9 @@ LOOK_AHEAD = (0.25, 8)
 class Engine:
     """For one thread at a time."""
 
-    def __init__(self, folder: Path, options: EngineOptions) -> None:
+    def __init__(self, folder: Path, options: EngineOptions, ops: Backend | None = None) -> None:
         self._defaults = GenerationDefaults.read(folder)
-        self._runner = runner = Runner(folder, options)
+        self._runner = runner = Runner(folder, options, ops)
         self.info = runner.info
         pages = Blocks(runner.model.layout.page_bytes, runner.state.pages)
         slots = Blocks(runner.model.layout.slot_bytes, runner.state.slots)
@@ -62,6 +62,7 @@ class Engine:
             drafts=self.speculation.drafts,
             draft_tokens=self.speculation.draft_tokens,
             accepted_tokens=self.speculation.accepted_tokens,
+            kernel_seconds=self._runner.ops.kernel_seconds(),
         )
 
     def submit(self, request: Request) -> None:
@@ -96,6 +97,10 @@ class Engine:
             self._run(plan)
         return []
 
+    def warm(self) -> bool:
+        """Maps a little more of the weights in, for an engine with nothing to do. Returns whether there was any."""
+        return next(self._runner.warming, False)
+
     def _tokens_within(self, seconds: float, least: int) -> int:
         return min(self._step_tokens, max(least, int(seconds / self._seconds_a_token)))
 
@@ -116,7 +121,7 @@ class Engine:
                 rows[sequence] = range(span[-1], span.stop + len(guessed))
             tokens += sequence.tokens[sequence.computed : sequence.computed + count] + guessed
         batch = runner.ops.batch(segments)
-        hidden = runner.model.forward(tokens, runner.state, batch)
+        hidden = runner.forward(tokens, batch)
         self.speculation.observe(tokens, hidden, batch)
         logits = runner.logits(hidden, [row for some in rows.values() for row in some])
         if len(tokens) >= LOOK_AHEAD[1]:

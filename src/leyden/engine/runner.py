@@ -13,7 +13,7 @@ from leyden.errors import LeydenError
 from leyden.models import architecture, memory
 from leyden.models.base import State
 from leyden.ops import machine
-from leyden.ops.backend import ARITHMETIC_VERSION, Backend, Segment, Tensor
+from leyden.ops.backend import ARITHMETIC_VERSION, Backend, Batch, Tensor
 from leyden.ops.cpu import CpuBackend
 from leyden.ops.reference import ReferenceBackend
 
@@ -25,13 +25,21 @@ def find_model(model: str | Path) -> Path:
     return locate(model, architecture)
 
 
+def thread_count(asked: int | None) -> int:
+    threads = machine.default_threads() if asked is None else asked
+    if not 1 <= threads <= MAX_THREADS:
+        raise LeydenError(f"threads must be from 1 to {MAX_THREADS}, not {threads}.")
+    return threads
+
+
 class Runner:
-    def __init__(self, folder: Path, options: EngineOptions) -> None:
-        threads = machine.default_threads() if options.threads is None else options.threads
-        if not 1 <= threads <= MAX_THREADS:
-            raise LeydenError(f"threads must be from 1 to {MAX_THREADS}, not {threads}.")
+    def __init__(self, folder: Path, options: EngineOptions, ops: Backend | None = None) -> None:
+        threads = thread_count(options.threads)
         kernels = options.kernels or os.environ.get("LEYDEN_KERNELS")
-        self.ops: Backend = ReferenceBackend() if kernels == "reference" else CpuBackend(threads, kernels)
+        narrow = options.kv_cache_dtype == "int8"
+        self.ops: Backend = ops or (
+            ReferenceBackend() if kernels == "reference" else CpuBackend(threads, kernels, narrow)
+        )
         config = Config.read(folder / "config.json")
         build = architecture(config)
         self.weights = Weights(folder)
@@ -39,6 +47,8 @@ class Runner:
         self.predictor = self.model.load_predictor() if options.drafts != 0 else None
 
         limit = machine.memory_limit()
+        fits = self.weights.mapped_bytes + memory.ENGINE_BYTES <= limit
+        self.warming = self.weights.touch() if fits else iter(())
         left = memory.state_bytes(limit, self.weights.mapped_bytes)
         budget, self.cache_bytes = memory.with_cache(left, options.cache_bytes, limit)
         length, self.state_bytes = self._fit(options.max_model_len, options.state_bytes or budget, limit)
@@ -68,9 +78,9 @@ class Runner:
             f"{self.weights.fingerprint()} {arithmetic} {self.model.layout.page_bytes} {self.model.layout.slot_bytes}"
         )
 
-    def forward(self, tokens: Sequence[int], segments: Sequence[Segment]) -> Tensor:
-        """Advances the segments' sequences, and gives the hidden rows that the head reads."""
-        return self.model.forward(tokens, self.state, self.ops.batch(segments))
+    def forward(self, tokens: Sequence[int], batch: Batch) -> Tensor:
+        """Advances the batch's sequences, and gives the hidden rows that the head reads."""
+        return self.ops.together(batch, lambda: self.model.forward(tokens, self.state, batch))
 
     def logits(self, hidden: Tensor, rows: Sequence[int]) -> Tensor:
         return self.model.logits(self.ops.take(hidden, rows))

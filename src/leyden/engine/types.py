@@ -138,8 +138,9 @@ class EngineOptions:
     threads: int | None = None
     max_model_len: int | None = None
     kernels: str | None = None  # a tier, or "reference"; by default LEYDEN_KERNELS, or else the fastest
+    kv_cache_dtype: str = "float16"  # or int8
     max_num_seqs: int = 16
-    step_tokens: int = 512
+    step_tokens: int = 1024
     state_bytes: int | None = None  # for running sequences and the cache; by default, what the machine has left
     cache_bytes: int | None = None  # by default half of that; 0 turns the cache off
     cache_dir: Path | None = None
@@ -170,6 +171,7 @@ class Load:
     drafts: int = 0  # runs of draft tokens
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    kernel_seconds: float = 0.0
 
 
 @dataclass(frozen=True)

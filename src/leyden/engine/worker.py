@@ -38,6 +38,8 @@ def _serve(engine: Engine, connection: socket.socket) -> None:
 
     while True:
         while not engine.busy or selector.select(0):
+            while not selector.select(0) and engine.warm():
+                pass
             match _receive(connection):
                 case Request() as new:
                     engine.submit(new)

@@ -67,8 +67,8 @@ class Model(Protocol):
 
 
 class Linear:
-    def __init__(self, at: str, outputs: int, inputs: int, weights: Weights, ops: Backend) -> None:
-        self.ops, self.weight = ops, ops.matrix(weights.matrix(at, outputs, inputs))
+    def __init__(self, at: str, outputs: int, inputs: int, weights: Weights, ops: Backend, exact: bool = False) -> None:
+        self.ops, self.weight = ops, ops.matrix(weights.matrix(at, outputs, inputs), exact)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.ops.linear(x, self.weight)

@@ -63,7 +63,7 @@ class Moe:
         self.normalise, self.scale = config.flag("norm_topk_prob", True), config.number("routed_scaling_factor", 1)
 
         self.ops = ops
-        self.gate = Linear(f"{at}.gate", count, hidden, weights, ops)
+        self.gate = Linear(f"{at}.gate", count, hidden, weights, ops, exact=True)  # a flipped choice is a large error
         self.bias = ops.constant(weights.floats(f"{at}.gate.e_score_correction_bias", count))
         self.experts = ops.experts(
             [weights.matrix(f"{at}.experts.{e}.up_proj", inner, hidden) for e in range(count)],

@@ -4,7 +4,7 @@ A tensor is float32 [rows, columns], one row a token. An output row depends only
 row and on its sequence's state; in the CPU back end that holds to the bit, on any number of threads.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -12,7 +12,7 @@ from leyden.checkpoint.formats import Floats, Weight
 
 PAGE_TOKENS = 64
 # Saved state is keyed by this. Raise it with any change to the bits that a model computes or to their layout.
-ARITHMETIC_VERSION = 1
+ARITHMETIC_VERSION = 2
 
 # Each back end has its own types for these.
 Tensor: TypeAlias = Any
@@ -55,11 +55,15 @@ class Backend(Protocol):
     def name(self) -> str:
         """Names the arithmetic: back ends of one name and ARITHMETIC_VERSION give the same bits."""
 
+    def kernel_seconds(self) -> float:
+        """Spent in compiled arithmetic so far, not counting sampling."""
+
     # Preparing weights, state and a step's indices
 
     def constant(self, values: Floats | Sequence[float]) -> Tensor: ...
 
-    def matrix(self, weight: Weight) -> Matrix: ...
+    def matrix(self, weight: Weight, exact: bool = False) -> Matrix:
+        """With `exact`, BF16 weights are multiplied in float32, as F32 ones always are."""
 
     def experts(self, ups: Sequence[Weight], downs: Sequence[Weight]) -> Experts: ...
 
@@ -69,6 +73,9 @@ class Backend(Protocol):
     def store(self, blocks: int, part_bytes: Sequence[int]) -> Store: ...
 
     def batch(self, segments: Sequence[Segment]) -> Batch: ...
+
+    def together(self, batch: Batch, layers: Callable[[], Tensor]) -> Tensor:
+        """The result of `layers`, whose ops may be put off until it returns: only `embed`, `split` and arithmetic."""
 
     def commit(self, batch: Batch, counts: Sequence[int]) -> None:
         """Advances the recurrent state by that many of each segment's tentative rows, from the inputs that they had."""
@@ -93,15 +100,15 @@ class Backend(Protocol):
     def last(self, state: StatePart, batch: Batch) -> Tensor:
         """What `previous` would give the first token of each segment."""
 
+    def shortlist(self, x: Tensor, w: Weight, leading: int, others: Sequence[int]) -> Tensor:
+        """`linear` for the `leading` outputs and for some `others`. The rest are minus infinity."""
+
     # Arithmetic
 
     def add(self, x: Tensor, y: Tensor) -> Tensor: ...
 
     def linear(self, x: Tensor, w: Matrix) -> Tensor:
-        """x @ w.T. Against NVFP4 weights a back end may round x to 8 bits, per row and block of 16."""
-
-    def shortlist(self, x: Tensor, w: Weight, leading: int, others: Sequence[int]) -> Tensor:
-        """`linear` for the `leading` outputs and for some `others`. The rest are minus infinity."""
+        """x @ w.T. A back end may round both to 16-bit integers, and x to 8 bits in blocks of 16 against NVFP4."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, groups: int = 1) -> Tensor:
         """weight * x / sqrt(mean(x^2) + eps), the mean taken within each of `groups` ranges of columns."""
@@ -145,7 +152,7 @@ class Backend(Protocol):
         """In each head, turns columns i and i + head_dim / 2 together by angle i."""
 
     def remember(self, k: Tensor, v: Tensor, head_dim: int, pages: StatePart, batch: Batch) -> None:
-        """Stores keys and values. A back end may keep them in half precision."""
+        """Stores keys and values. A back end may keep them in half precision, or if so set in 8 bits."""
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, head_dim: int, pages: StatePart, batch: Batch, skip: int = 0

@@ -1,6 +1,6 @@
 """The CPU back end: it allocates each op's output and calls the C++ kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -10,6 +10,7 @@ from leyden.checkpoint.formats import Floats, Weight
 from leyden.errors import LeydenError
 from leyden.ops import _kernels
 from leyden.ops.backend import Segment
+from leyden.ops.buffers import Buffers
 from leyden.ops.host import HostBatch, HostOps, rotation_of
 
 _Bytes: TypeAlias = NDArray[np.uint8]
@@ -22,58 +23,71 @@ class _Batch(HostBatch):
         self.layout = _kernels.Layout([(s.count, s.position, s.slot, s.pages, s.tentative) for s in segments])
 
 
-def _output(*shape: int) -> Floats:
-    return np.empty(shape, np.float32)
-
-
 class CpuBackend(HostOps):
-    def __init__(self, threads: int, tier: str | None = None) -> None:
+    def __init__(self, threads: int, tier: str | None = None, narrow_kv: bool = False) -> None:
         tiers = _kernels.tiers()
         self.name = tier or tiers[0]
         if self.name not in tiers:
             raise LeydenError(f"This CPU has no kernel tier {self.name!r}; it runs {', '.join(tiers)}.")
-        self._cpu = _kernels.Cpu(self.name, threads)
+        self._cpu = _kernels.Cpu(self.name, threads, narrow_kv)
+        self._narrow_kv, self._output = narrow_kv, Buffers().floats
 
-    def matrix(self, weight: Weight) -> _kernels.Matrix:
-        return _kernels.Matrix(_kernels.Format[weight.format], weight.data, weight.block_scales, weight.scale)
+    def kernel_seconds(self) -> float:
+        return self._cpu.seconds()
+
+    def matrix(self, weight: Weight, exact: bool = False) -> _kernels.Matrix:
+        matrix = _kernels.Matrix(_kernels.Format[weight.format], weight.data, weight.block_scales, weight.scale)
+        if exact or weight.format != "BF16":
+            return matrix
+        self._cpu.scale_rows(matrix, multipliers := self._output(1, matrix.rows))
+        scales = multipliers.view(np.uint8).reshape(-1, 4)
+        return _kernels.Matrix(_kernels.Format.SCALED_BF16, weight.data, scales, weight.scale)
 
     def experts(self, ups: Sequence[Weight], downs: Sequence[Weight]) -> _kernels.Experts:
-        return _kernels.Experts([self.matrix(up) for up in ups], [self.matrix(down) for down in downs])
+        """Exact, because scaling their rows would read them all at the start."""
+        return _kernels.Experts([self.matrix(up, True) for up in ups], [self.matrix(down, True) for down in downs])
 
     def page_bytes(self, kv_heads: int, head_dim: int) -> int:
-        return kv_heads * _kernels.page_halves(head_dim) * 2
+        return kv_heads * _kernels.head_page_bytes(head_dim, self._narrow_kv)
 
     def batch(self, segments: Sequence[Segment]) -> _Batch:
         return _Batch(segments)
 
+    def together(self, batch: HostBatch, layers: Callable[[], Floats]) -> Floats:
+        return self._cpu.together(layers) if batch.small else layers()
+
+    def add(self, x: Floats, y: Floats) -> Floats:
+        self._cpu.add(x, y, total := self._output(*x.shape))
+        return total
+
     def linear(self, x: Floats, w: _kernels.Matrix) -> Floats:
-        self._cpu.linear(x, w, y := _output(len(x), w.rows))
+        self._cpu.linear(x, w, y := self._output(len(x), w.rows))
         return y
 
     def rms_norm(self, x: Floats, weight: Floats, eps: float, groups: int = 1) -> Floats:
-        self._cpu.rms_norm(x, weight, groups, eps, y := _output(*x.shape))
+        self._cpu.rms_norm(x, weight, groups, eps, y := self._output(*x.shape))
         return y
 
     def relu2(self, x: Floats) -> Floats:
-        self._cpu.relu2(x, y := _output(*x.shape))
+        self._cpu.relu2(x, y := self._output(*x.shape))
         return y
 
     def silu_gate(self, x: Floats, gate: Floats) -> Floats:
-        self._cpu.silu_gate(x, gate, y := _output(*x.shape))
+        self._cpu.silu_gate(x, gate, y := self._output(*x.shape))
         return y
 
     def route(self, logits: Floats, bias: Floats, top_k: int, normalise: bool, scale: float) -> _Routing:
-        chosen, weights = np.empty((len(logits), top_k), np.int32), _output(len(logits), top_k)
+        chosen, weights = np.empty((len(logits), top_k), np.int32), self._output(len(logits), top_k)
         self._cpu.route(logits, bias, normalise, scale, chosen, weights)
         return chosen, weights
 
     def moe(self, x: Floats, experts: _kernels.Experts, routing: _Routing) -> Floats:
-        self._cpu.moe(x, experts, *routing, y := _output(len(x), experts.rows))
+        self._cpu.moe(x, experts, *routing, y := self._output(len(x), experts.rows))
         return y
 
     def conv(self, x: Floats, taps: Floats, bias: Floats, state: _Bytes, batch: _Batch) -> Floats:
         batch.defer(self.conv, [x], taps, bias, state)
-        self._cpu.conv(x, taps, bias, state.view(np.float32), batch.layout, y := _output(*x.shape))
+        self._cpu.conv(x, taps, bias, state.view(np.float32), batch.layout, y := self._output(*x.shape))
         return y
 
     def scan(
@@ -81,7 +95,7 @@ class CpuBackend(HostOps):
         state: _Bytes, batch: _Batch,
     ) -> Floats:  # fmt: skip
         batch.defer(self.scan, [x, b, c, dt], a, d, dt_bias, groups, state)
-        y = _output(*x.shape)
+        y = self._output(*x.shape)
         self._cpu.scan(x, b, c, dt, a, d, dt_bias, groups, state.view(np.float32), batch.layout, y)
         return y
 
@@ -89,20 +103,20 @@ class CpuBackend(HostOps):
         return rotation_of(frequencies, batch.segments)
 
     def rope(self, x: Floats, rotation: tuple[Floats, Floats]) -> Floats:
-        self._cpu.rope(x, *rotation, y := _output(*x.shape))
+        self._cpu.rope(x, *rotation, y := self._output(*x.shape))
         return y
 
     def remember(self, k: Floats, v: Floats, head_dim: int, pages: _Bytes, batch: _Batch) -> None:
-        self._cpu.remember(k, v, head_dim, pages.view(np.uint16), batch.layout)
+        self._cpu.remember(k, v, head_dim, pages, batch.layout)
 
     def attention(
         self, q: Floats, k: Floats, v: Floats, head_dim: int, pages: _Bytes, batch: _Batch, skip: int = 0
     ) -> Floats:
-        self._cpu.attention(q, k, v, head_dim, pages.view(np.uint16), batch.layout, skip, y := _output(*q.shape))
+        self._cpu.attention(q, k, v, head_dim, pages, batch.layout, skip, y := self._output(*q.shape))
         return y
 
     def log_softmax(self, logits: Floats) -> Floats:
-        self._cpu.log_softmax(logits, y := _output(*logits.shape))
+        self._cpu.log_softmax(logits, y := self._output(*logits.shape))
         return y
 
     def sample(self, logits: Floats, row: int, temperature: float, top_k: int, top_p: float, key: int) -> int:

@@ -3,7 +3,6 @@
 import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -13,8 +12,10 @@ from numpy.typing import NDArray
 from leyden.checkpoint.formats import Floats, Weight
 from leyden.errors import LeydenError
 from leyden.ops.backend import Segment
+from leyden.ops.buffers import anonymous
 
 _HUGE_PAGES_FROM = 32 << 20  # a smaller block would share much of its huge pages with its neighbours
+_SMALL_STEP = 16  # rows: few enough for the outputs of all a step's ops to be kept
 
 
 class HostStore:
@@ -24,13 +25,10 @@ class HostStore:
         self._edges = [0, *accumulate(part_bytes)]
         self._size = self._edges[-1]
         try:
-            self._mapping = mmap.mmap(-1, max(1, blocks * self._size), flags=mmap.MAP_PRIVATE)
+            self._mapping = anonymous(max(1, blocks * self._size), huge=self._size >= _HUGE_PAGES_FROM)
         except OSError as error:
             wanted = f"{blocks * self._size >> 20:,} MiB of address space"
             raise LeydenError(f"Cannot reserve {wanted} for the model's state: {error.strerror}.") from None
-        if self._size >= _HUGE_PAGES_FROM and hasattr(mmap, "MADV_HUGEPAGE"):
-            with suppress(OSError):  # a kernel built without them
-                self._mapping.madvise(mmap.MADV_HUGEPAGE)
         self._blocks = np.ndarray((blocks, self._size), np.uint8, self._mapping)
 
     def part(self, index: int) -> NDArray[np.uint8]:
@@ -55,6 +53,7 @@ class HostStore:
 class HostBatch:
     def __init__(self, segments: Sequence[Segment]) -> None:
         self.segments = segments
+        self.small = sum(segment.count for segment in segments) <= _SMALL_STEP
         self._tentative = [row for s, rows in self.spans() for row in range(rows.stop - s.tentative, rows.stop)]
         self.deferred: list[tuple[Callable[..., object], list[Floats], tuple[Any, ...]]] = []
 
@@ -64,21 +63,28 @@ class HostBatch:
             yield segment, slice(row, row + segment.count)
             row += segment.count
 
-    def defer(self, op: Callable[..., object], inputs: Sequence[Floats], *settings: Any) -> None:
+    def defer(self, op: Callable[..., object], inputs: list[Floats], *settings: Any) -> None:
         """Keeps the tentative rows of a recurrent op's inputs, to call `op(*inputs, *settings, batch)` again."""
         if self._tentative:
-            self.deferred.append((op, [x[self._tentative] for x in inputs], settings))
+            self.deferred.append((op, inputs if self.small else [x[self._tentative] for x in inputs], settings))
+
+    def deferred_rows(self, indices: list[int]) -> list[int]:
+        """Where some of the tentative rows lie in the inputs that were kept."""
+        return [self._tentative[index] for index in indices] if self.small else indices
 
 
 class HostOps(ABC):
     @abstractmethod
-    def matrix(self, weight: Weight) -> Any: ...
+    def matrix(self, weight: Weight, exact: bool = False) -> Any: ...
 
     @abstractmethod
     def linear(self, x: Floats, w: Any) -> Floats: ...
 
     def batch(self, segments: Sequence[Segment]) -> HostBatch:
         return HostBatch(segments)
+
+    def together(self, batch: HostBatch, layers: Callable[[], Floats]) -> Floats:
+        return layers()
 
     def commit(self, batch: HostBatch, counts: Sequence[int]) -> None:
         segments, rows, row = [], list[int](), 0
@@ -88,7 +94,7 @@ class HostOps(ABC):
                 rows += range(row, row + count)
             row += s.tentative
         if rows:
-            again = self.batch(segments)
+            again, rows = self.batch(segments), batch.deferred_rows(rows)
             for op, inputs, settings in batch.deferred:
                 op(*(x[rows] for x in inputs), *settings, again)
 
@@ -113,9 +119,6 @@ class HostOps(ABC):
     def fetch(self, x: Floats) -> Floats:
         return x
 
-    def add(self, x: Floats, y: Floats) -> Floats:
-        return x + y
-
     def previous(self, x: Floats, state: NDArray[np.uint8], batch: HostBatch) -> Floats:
         batch.defer(self.previous, [x], state)
         y = np.roll(x, 1, axis=0)
@@ -133,7 +136,7 @@ class HostOps(ABC):
     def shortlist(self, x: Floats, w: Weight, leading: int, others: Sequence[int]) -> Floats:
         y = np.full((len(x), len(w.data)), -np.inf, np.float32)
         for rows in (slice(leading), np.asarray(others, np.intp))[: 1 + bool(others)]:
-            y[:, rows] = self.linear(x, self.matrix(w.rows(rows)))
+            y[:, rows] = self.linear(x, self.matrix(w.rows(rows), exact=True))
         return y
 
 

@@ -42,7 +42,10 @@ def _noise(key: int, count: int) -> NDArray[np.float64]:
 class ReferenceBackend(HostOps):
     name = "reference"
 
-    def matrix(self, weight: Weight) -> Weight:
+    def kernel_seconds(self) -> float:
+        return 0.0
+
+    def matrix(self, weight: Weight, exact: bool = False) -> Weight:
         return weight
 
     def experts(self, ups: Sequence[Weight], downs: Sequence[Weight]) -> list[tuple[Weight, Weight]]:
@@ -50,6 +53,9 @@ class ReferenceBackend(HostOps):
 
     def page_bytes(self, kv_heads: int, head_dim: int) -> int:
         return PAGE_TOKENS * 2 * kv_heads * head_dim * 4
+
+    def add(self, x: Floats, y: Floats) -> Floats:
+        return x + y
 
     def linear(self, x: Floats, w: Weight) -> Floats:
         bands = [slice(row, row + _DECODED_ROWS) for row in range(0, len(w.data), _DECODED_ROWS)]

@@ -88,6 +88,7 @@ class Metrics(Collector):
             ),
             (gauge, "leyden:cache_bytes", "State that the prefix cache holds", load.cache_bytes),
             (gauge, "leyden:look_aheads", "Histories still to be computed while idle", load.looking_ahead),
+            (counter, "leyden:kernel_seconds", "Time in the model's arithmetic", load.kernel_seconds),
             (counter, "leyden:computed_tokens", "Tokens run through the model", load.computed_tokens),
             (counter, "leyden:look_ahead_tokens", "Of those, the ones run while idle", load.look_ahead_tokens),
         ):

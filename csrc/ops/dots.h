@@ -1,0 +1,186 @@
+// The three arithmetics of a matrix product.
+//
+// A row is cut into steps of kColumns columns, a step into kUnits units, and the steps into equal runs
+// of at most kRunSteps. `add` folds a unit of weights (W) and one of inputs (X) into a vector of sums,
+// for a tile of rows and tokens. An output is that fold over each run in order, `close` over the runs,
+// then sum_lanes, then the matrix's scale, whichever kernel computes it.
+
+template <class Dot>
+constexpr int64_t run_steps(int64_t steps) { return ceil_div(steps, ceil_div(steps, Dot::kRunSteps)); }
+
+// Calls body(columns, step) for some of a row's steps, the last padded with zeros.
+template <int Columns, class Body>
+LEYDEN_INLINE void for_steps(const float* x, int64_t width, int64_t step, int64_t end, const Body& body) {
+  for (; step < end; ++step) {
+    float padded[Columns];
+    const float* columns = x + step * Columns;
+    if (const int64_t left = width - step * Columns; left < Columns) [[unlikely]] {
+      std::fill(std::copy_n(columns, left, padded), padded + Columns, 0.f);
+      columns = padded;
+    }
+    body(columns, step);
+  }
+}
+
+// Float weights and inputs. Of every 2 * kLanes columns, the even ones are a unit and the odd ones
+// the next, because that is how narrow floats widen most cheaply.
+struct FloatDot {
+  static constexpr int kUnits = 2, kColumns = 2 * kLanes, kRunSteps = 64;
+  static constexpr int kTileRows = kRegisters == 32 ? 4 : 3, kTileTokens = kRegisters == 32 ? 6 : 4;
+  static constexpr int kDirectTokens = 4;
+  static constexpr int direct_rows(int tokens) { return tokens <= kRegisters / 16 ? 4 : 2; }
+  using W = F;
+  using X = F;
+  using Sums = F;
+
+  static LEYDEN_INLINE void deal(const void* x, F* out) {
+    U even, odd;
+    load_dealt(static_cast<const uint8_t*>(x), even, odd);
+    out[0] = (F)even;
+    out[1] = (F)odd;
+  }
+  static void encode(const float* x, int64_t width, X* out, float*) {
+    for_steps<kColumns>(x, width, 0, ceil_div(width, kColumns),
+                        [&](const float* columns, int64_t step) { deal(columns, out + 2 * step); });
+  }
+  template <int R, int T>
+  static LEYDEN_INLINE void add(const W* w, const X* const* x, int64_t unit, F (&sums)[R][T]) {
+    LEYDEN_UNROLL for (int t = 0; t < T; ++t)
+      LEYDEN_UNROLL for (int r = 0; r < R; ++r) sums[r][t] = mul_add(w[r], x[t][unit], sums[r][t]);
+  }
+  static LEYDEN_INLINE F close(F sums, const float*, F total) { return total + sums; }
+};
+
+// Two floats times `factor`, rounded to a pair of 16-bit integers.
+LEYDEN_INLINE U to_shorts(F even, F odd, F factor) {
+  return ((U)mul_add(even, factor, splat(kRounder)) & 0xFFFF) | (U)mul_add(odd, factor, splat(kRounder)) << 16;
+}
+
+// 16-bit weights and inputs, summed exactly over a whole run. Each token has a scale for each run:
+// the largest with which its inputs fit, and no weights at all could overflow a lane's 32 bits.
+// With Dealt, a step's two units take groups of 8 columns in turn, as bytes widen most cheaply.
+template <bool Dealt>
+struct ShortDot {
+  static constexpr int kUnits = 2, kColumns = 4 * kLanes, kRunSteps = 64;
+  static constexpr int kTileRows = kRegisters == 32 ? 4 : 3, kTileTokens = kRegisters == 32 ? 6 : 3;
+  static constexpr int kDirectTokens = 6;
+  static constexpr int direct_rows(int tokens) { return tokens <= kRegisters / 8 ? 2 : 1; }
+  using W = U;
+  using X = U;
+  using Sums = I;
+
+  static LEYDEN_INLINE void round_step(const float* columns, F factor, bool size, U* out) {
+    LEYDEN_UNROLL for (int u = 0; u < 2; ++u) {
+      float own[2 * kLanes];
+      LEYDEN_UNROLL for (int g = 0; g < kLanes / 4; ++g)
+        std::memcpy(own + 8 * g, columns + 8 * (Dealt ? 2 * g + u : u * kLanes / 4 + g), 32);
+      F pair[2];
+      FloatDot::deal(own, pair);
+      out[u] = size ? to_shorts(size_of(pair[0]), size_of(pair[1]), factor) : to_shorts(pair[0], pair[1], factor);
+    }
+  }
+
+  static void encode(const float* x, int64_t width, X* out, float* scales) {
+    const int64_t steps = ceil_div(width, kColumns), each = run_steps<ShortDot>(steps);
+    for (int64_t begin = 0; begin < steps; begin += each) {
+      const int64_t end = std::min(steps, begin + each);
+      I bits = {}, sizes = {};  // as integers, sizes keep their order, and NaN is the largest
+      for_steps<kColumns>(x, width, begin, end, [&](const float* columns, int64_t) {
+        LEYDEN_UNROLL for (int v = 0; v < 4; ++v) bits = max_of((I)size_of(load(columns + v * kLanes)), bits);
+      });
+      const float peak = std::bit_cast<float>(top_lane(bits));
+      float factor = peak > 1e-30f ? 32767 / peak : 0;
+      for_steps<kColumns>(x, width, begin, end, [&](const float* columns, int64_t) {
+        U units[2];
+        round_step(columns, splat(factor), true, units);
+        for (const U unit : units) sizes = dot_shorts(sizes, U{} + 0x10001, unit);
+      });
+      // A lane takes 4 * kRunSteps inputs, and each of the two roundings may add a half to every one.
+      factor *= std::min(1.f, (65535.f - 8 * kRunSteps) / std::max(1, top_lane(sizes)));
+      for_steps<kColumns>(x, width, begin, end, [&](const float* columns, int64_t step) {
+        round_step(columns, splat(factor), false, out + 2 * step);
+      });
+      *scales++ = factor > 0 ? 1 / factor : peak * 0;
+    }
+  }
+
+  template <int R, int T>
+  static LEYDEN_INLINE void add(const W* w, const X* const* x, int64_t unit, I (&sums)[R][T]) {
+    U row[R];
+    LEYDEN_UNROLL for (int r = 0; r < R; ++r) row[r] = pinned(w[r]);
+    LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
+      const U input = R > 1 ? pinned(x[t][unit]) : x[t][unit];
+      LEYDEN_UNROLL for (int r = 0; r < R; ++r) sums[r][t] = pinned(dot_shorts(sums[r][t], row[r], input));
+    }
+  }
+  static LEYDEN_INLINE F close(I sums, const float* scale, F total) {
+    return mul_add(to_float(sums), splat(*scale), total);
+  }
+};
+
+// 4-bit weights against 8-bit inputs. A lane holds one block of 16 columns, summed and weighed exactly
+// in integers. The inputs are rounded with a scale of their own for each block of each token.
+struct ByteDot {
+  static constexpr int kUnits = 1, kColumns = 16 * kLanes, kRunSteps = kLanes == 16 ? 12 : 32;
+  static constexpr int kTileRows = kRegisters / 8, kTileTokens = 3;
+  static constexpr int kDirectTokens = 4;
+  static constexpr int direct_rows(int) { return kRegisters / 16; }
+  using Sums = F;
+
+  // Byte b of vector v is the block's column (v / 2) * 8 + 2 * b + v % 2, as the nibbles fall.
+  struct W {
+    U bytes[4];  // twice the E2M1 value, plus 12
+    U scale;
+  };
+  struct X {
+    U bytes[4];
+    U offset;  // cancels the 12
+    F scale;
+  };
+
+  static LEYDEN_INLINE void encode_step(const float* x, X& unit) {
+    F columns[16], peak = {}, poison = {};
+    load_columns(x, columns);
+    LEYDEN_UNROLL for (const F v : columns) {
+      peak = max_of(size_of(v), peak);
+      poison = mul_add(v, F{}, poison);  // NaN if an input is not finite, which rounding must not hide
+    }
+    const F factor = peak > 1e-30f ? 127.f / peak : F{};
+    U offset = {};
+    LEYDEN_UNROLL for (int v = 0; v < 4; ++v) {
+      U bytes = {};
+      LEYDEN_UNROLL for (int b = 0; b < 4; ++b)
+        bytes |= ((U)mul_add(columns[v / 2 * 8 + 2 * b + v % 2], factor, splat(kRounder)) & 0xFF) << 8 * b;
+      unit.bytes[v] = bytes;
+      offset = dot_bytes(offset, U{} + 0x0C0C0C0C, (U)-(Octets)bytes);
+    }
+    unit.offset = offset;
+    unit.scale = peak / 127.f + poison;
+  }
+  static void encode(const float* x, int64_t width, X* out, float*) {
+    for_steps<kColumns>(x, width, 0, ceil_div(width, kColumns),
+                        [&](const float* columns, int64_t step) { encode_step(columns, out[step]); });
+  }
+
+  // Stage by stage over the whole tile: a sum's chain is long, and would otherwise fill the scheduler.
+  template <int R, int T>
+  static LEYDEN_INLINE void add(const W* w, const X* const* x, int64_t unit, F (&sums)[R][T]) {
+    U dots[R][T];
+    LEYDEN_UNROLL for (int v = 0; v < 4; ++v) {
+      U row[R];
+      LEYDEN_UNROLL for (int r = 0; r < R; ++r) row[r] = pinned(w[r].bytes[v]);
+      LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
+        const U input = R > 1 ? pinned(x[t][unit].bytes[v]) : x[t][unit].bytes[v];
+        LEYDEN_UNROLL for (int r = 0; r < R; ++r)
+          dots[r][t] = pinned(dot_bytes(v ? dots[r][t] : x[t][unit].offset, row[r], input));
+      }
+    }
+    LEYDEN_UNROLL for (int r = 0; r < R; ++r)
+      LEYDEN_UNROLL for (int t = 0; t < T; ++t) dots[r][t] = pinned((U)weigh(dots[r][t], w[r].scale));
+    LEYDEN_UNROLL for (int r = 0; r < R; ++r)
+      LEYDEN_UNROLL for (int t = 0; t < T; ++t) dots[r][t] = pinned((U)to_float((I)dots[r][t]));
+    LEYDEN_UNROLL for (int t = 0; t < T; ++t)
+      LEYDEN_UNROLL for (int r = 0; r < R; ++r) sums[r][t] = pinned(mul_add((F)dots[r][t], x[t][unit].scale, sums[r][t]));
+  }
+  static LEYDEN_INLINE F close(F sums, const float*, F total) { return total + sums; }
+};

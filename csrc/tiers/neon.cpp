@@ -1,0 +1,72 @@
+// The Arm tier: NEON with the dot product (Armv8.2). portable.cpp says what each primitive means.
+#include <arm_neon.h>
+
+#include "tiers/tier.h"
+
+#if defined(__clang__)
+LEYDEN_TARGET_BEGIN("dotprod")
+#else
+LEYDEN_TARGET_BEGIN("arch=armv8.2-a+dotprod")
+#endif
+namespace leyden::neon {
+namespace {
+
+constexpr const char* kName = "neon";
+constexpr int kLanes = 4;
+constexpr int kRegisters = 32;
+using F = float __attribute__((vector_size(16)));
+using I = int32_t __attribute__((vector_size(16)));
+using U = uint32_t __attribute__((vector_size(16)));
+
+LEYDEN_INLINE F mul_add(F a, F b, F c) { return (F)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
+
+LEYDEN_INLINE float sum_lanes(F v) { return vaddvq_f32((float32x4_t)v); }
+
+LEYDEN_INLINE F load_f16(const uint16_t* p) { return (F)vcvt_f32_f16((float16x4_t)vld1_u16(p)); }
+
+LEYDEN_INLINE int16x4_t load_four(const void* p) {
+  uint32_t bytes;
+  std::memcpy(&bytes, p, sizeof bytes);
+  return vget_low_s16(vmovl_s8(vcreate_s8(bytes)));
+}
+
+LEYDEN_INLINE F load_i8(const int8_t* p) { return (F)vcvtq_f32_s32(vmovl_s16(load_four(p))); }
+
+LEYDEN_INLINE F load_e4m3(const uint8_t* p) {
+  return (F)vcvt_f32_f16((float16x4_t)vbic_s16(vshl_n_s16(load_four(p), 7), vdup_n_s16(0x4000)));
+}
+
+LEYDEN_INLINE void widen_e4m3(U codes, U* out) {
+  const int8x16_t size = (int8x16_t)((codes & 0x07070707) | 0x08080808);
+  const int8x16_t mantissa = vbslq_s8(vcltzq_s8((int8x16_t)codes), vnegq_s8(size), size);
+  const int8x16_t shifts = {-8, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11};  // subnormals become 0
+  const int8x16_t shift = vqtbl1q_s8(shifts, (uint8x16_t)(codes >> 3 & 0x0F0F0F0F));
+  out[0] = (U)vrshlq_s16(vmovl_s8(vget_low_s8(mantissa)), (int16x8_t)vzip1q_s8(shift, shift));
+  out[1] = (U)vrshlq_s16(vmovl_high_s8(mantissa), (int16x8_t)vzip2q_s8(shift, shift));
+}
+
+LEYDEN_INLINE void load_dealt(const uint8_t* p, U& even, U& odd) {
+  const auto a = (uint32x4_t)vld1q_u8(p), b = (uint32x4_t)vld1q_u8(p + 16);
+  even = (U)vuzp1q_u32(a, b);
+  odd = (U)vuzp2q_u32(a, b);
+}
+
+LEYDEN_INLINE U look_up_e2m1(U codes) { return (U)vqtbl1q_u8(uint8x16_t{LEYDEN_E2M1_TABLE}, (uint8x16_t)codes); }
+
+LEYDEN_INLINE U dot_bytes(U sums, U w, U x) { return (U)vdotq_s32((int32x4_t)sums, (int8x16_t)w, (int8x16_t)x); }
+
+LEYDEN_INLINE U as_weight(U v) { return (U)((I)(v << 16) >> 16); }
+
+LEYDEN_INLINE I weigh(U sums, U weight) { return (I)(sums * weight); }
+
+LEYDEN_INLINE I dot_shorts(I sums, U w, U x) {
+  const auto a = (int16x8_t)w, b = (int16x8_t)x;
+  return (I)vmlal_high_s16(vmlal_s16((int32x4_t)sums, vget_low_s16(a), vget_low_s16(b)), a, b);
+}
+
+}  // namespace
+
+#include "ops/all.h"
+
+}  // namespace leyden::neon
+LEYDEN_TARGET_END
