@@ -42,25 +42,27 @@ def _peer(materials: Materials, gguf: Path, base: str, threads: int) -> list[flo
 
 def compare(materials: Materials, threads: int) -> bool:
     cases = [
-        ("SmolLM2-135M", find_model(SMOLLM), "Q8_0", materials.smollm_q8_0(), 1),
+        ("SmolLM2-135M", find_model(SMOLLM), "Q8_0", materials.converted(SMOLLM, "q8_0"), 1),
         ("slice, NVFP4", materials.checkpoint("slice"), "NVFP4", materials.slice_nvfp4_gguf(), 2),
     ]
-    print("\n| KL in nats, mean / median | Leyden | llama.cpp | Gate |\n|---|---|---|---|")
+    print("\n| KL in nats, mean / median | Leyden | with int8 KV | llama.cpp | Gate |\n|---|---|---|---|---|")
     passed = True
     for name, folder, form, gguf, factor in cases:
-        texts, values = passages(folder, PASSAGES), []
+        texts, values, narrow = passages(folder, PASSAGES), [], []
         with tempfile.NamedTemporaryFile(dir=materials.folder) as base:
-            tuned = logprobs(folder, None, texts)
+            tuned, with_int8 = logprobs(folder, None, texts), logprobs(folder, None, texts, "int8")
             for reference in logprobs(folder, "reference", texts):
                 _write_base(base, texts, reference)
                 values.extend(divergence(reference, next(tuned)))
+                narrow.extend(divergence(reference, next(with_int8)))
             base.flush()
             theirs = _peer(materials, gguf, base.name, threads)
         ours = [np.mean(values), np.median(values)]
         holds = all(mine <= factor * peer for mine, peer in zip(ours, theirs, strict=True))
         passed &= holds
         print(
-            f"| {name}, {len(values):,} tokens | {ours[0]:.2e} / {ours[1]:.2e} | {theirs[0]:.2e} / {theirs[1]:.2e} "
+            f"| {name}, {len(values):,} tokens | {ours[0]:.2e} / {ours[1]:.2e} "
+            f"| {np.mean(narrow):.2e} / {np.median(narrow):.2e} | {theirs[0]:.2e} / {theirs[1]:.2e} "
             f"({form}) | at most {factor}x: {'holds' if holds else 'BROKEN'} |"
         )
     return passed

@@ -23,9 +23,11 @@ def passages(folder: Path, count: int) -> list[list[int]]:
     return [ids[n * (len(ids) // count) :][:PASSAGE_TOKENS] for n in range(count)]
 
 
-def logprobs(folder: Path, kernels: str | None, texts: list[list[int]]) -> Iterator[NDArray[np.float64]]:
+def logprobs(
+    folder: Path, kernels: str | None, texts: list[list[int]], kv: str = "float16"
+) -> Iterator[NDArray[np.float64]]:
     """For each passage, [scored positions, vocabulary]."""
-    runner = Runner(folder, EngineOptions(kernels=kernels, max_model_len=PASSAGE_TOKENS))
+    runner = Runner(folder, EngineOptions(kernels=kernels, max_model_len=PASSAGE_TOKENS, kv_cache_dtype=kv))
     pages = PASSAGE_TOKENS // PAGE_TOKENS
     segments = [Segment(PASSAGE_TOKENS, 0, n, range(n * pages, (n + 1) * pages)) for n in range(len(texts))]
     rows = [n * PASSAGE_TOKENS + position for n in range(len(texts)) for position in _SCORED]

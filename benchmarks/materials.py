@@ -11,7 +11,8 @@ from leyden.engine.runner import find_model
 
 SHARED = Path(os.environ.get("LEYDEN_SHARED") or Path(__file__).resolve().parents[2] / "shared")
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_GIGABYTES = {"parrot": 1, "slice": 8, "full": 23}
+SMOLLM_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_GIGABYTES = {"parrot": 1, "tiny": 1, "slice": 8, "full": 23}
 
 
 def _tool(name: str) -> Path:
@@ -76,6 +77,6 @@ class Materials:
         command = [*self._converter(), self.checkpoint("slice"), "--no-mtp"]
         return self._made("slice-nvfp4.gguf", 6, lambda out: [*command, "--outfile", out])
 
-    def smollm_q8_0(self) -> Path:
-        command = [*self._converter(), find_model(SMOLLM), "--outtype", "q8_0"]
-        return self._made("smollm2-q8_0.gguf", 1, lambda out: [*command, "--outfile", out])
+    def converted(self, model: str, form: str) -> Path:
+        command = [*self._converter(), find_model(model), "--outtype", form]
+        return self._made(f"{Path(model).name}-{form}.gguf", 1, lambda out: [*command, "--outfile", out])

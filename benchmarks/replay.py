@@ -13,7 +13,7 @@ from benchmarks.servers import Server, leyden_command, peer_command, read_throug
 from leyden.checkpoint.tokenizer import Tokenizer
 
 TOOL_PAUSE, USER_PAUSE = 1.0, 8.0  # seconds before a request
-MOST_RATIO = 0.5
+MOST_RATIO = 1 / 3
 END_OF_TURN = 11
 # A slot for each conversation, checkpoints wherever it will make them, and no limit on its prompt cache.
 PEER_FLAGS = "--ctx-size 32768 --parallel 2 --ctx-checkpoints 128 --checkpoint-min-step 0 --cache-ram -1"
@@ -62,7 +62,9 @@ def compare(materials: Materials, threads: int) -> bool:
     os.environ |= {"LEYDEN_BENCH_SCRIPT": str(script), "PYTHONPATH": str(Path(__file__).resolve().parents[1])}
 
     read_through(checkpoint)
-    with running(leyden_command(checkpoint, threads, "benchmarks.scripted"), log) as server:
+    with running(
+        leyden_command(checkpoint, threads, "--speculate", "off", module="benchmarks.scripted"), log
+    ) as server:
         ours = _play(server, turns, [{"seed": n} for n in range(len(turns))], replies)
     # llama-server is held to the same tokens by a grammar, which it allows only with tool_choice none.
     forced = [
@@ -81,5 +83,5 @@ def compare(materials: Materials, threads: int) -> bool:
     totals = [sum(result.seconds for result in results) for results in (ours, theirs)]
     computed = [sum(r.prompt_tokens - r.cached_tokens for r in results) for results in (ours, theirs)]
     print(f"| All | | | {computed[0]}, {totals[0]:.1f} | {computed[1]}, {totals[1]:.1f} |")
-    print(f"\nLeyden takes {totals[0] / totals[1]:.2f} of the time (target: at most {MOST_RATIO}).")
+    print(f"\nLeyden takes {totals[0] / totals[1]:.2f} of the time (target: at most {MOST_RATIO:.2f}).")
     return totals[0] <= MOST_RATIO * totals[1]

@@ -1,6 +1,7 @@
 """Starting either server on a free loopback port, and watching its memory and page faults."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -21,9 +22,9 @@ def _files(model: Path) -> list[Path]:
     return sorted(model.glob("*.safetensors")) if model.is_dir() else [model]
 
 
-def read_through(model: Path) -> None:
-    """Brings a model into the page cache, in place of the other models beside it."""
-    for other in model.parent.iterdir():
+def read_through(model: Path, alone: bool = True) -> None:
+    """Brings a model into the page cache; if `alone`, in place of the other models beside it."""
+    for other in model.parent.iterdir() if alone else ():
         for file in _files(other) if other != model else []:
             with file.open("rb") as stream:
                 os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -37,7 +38,7 @@ def read_through(model: Path) -> None:
 class Server:
     def __init__(self, process: subprocess.Popen[bytes], client: httpx.Client) -> None:
         self._process, self.client = process, client
-        self.peak_private_bytes = 0
+        self.peak_private_bytes, self.started = 0, time.perf_counter()
         threading.Thread(target=self._watch, daemon=True).start()
 
     def _proc(self, name: str) -> list[str]:
@@ -55,6 +56,9 @@ class Server:
 
     def major_faults(self) -> int:
         return sum(int(stat.rpartition(")")[2].split()[9]) for stat in self._proc("stat"))
+
+    def metric(self, name: str) -> float:
+        return float(re.search(rf"^{name}\S* (\S+)", self.client.get("/metrics").text, re.MULTILINE)[1])
 
     def timed(self, route: str, body: dict[str, Any]) -> tuple[float, dict[str, Any]]:
         start = time.perf_counter()
@@ -80,15 +84,15 @@ def running(command: Sequence[str | Path], log: Path) -> Iterator[Server]:
                         break
                 if process.poll() is not None or time.monotonic() > deadline:
                     sys.exit(f"{command[0]} did not start; see {log}.")
-                time.sleep(0.2)
+                time.sleep(0.05)
             yield server
     finally:
         process.terminate()
         process.wait()
 
 
-def leyden_command(checkpoint: Path, threads: int, module: str = "leyden") -> list[str | Path]:
-    return [sys.executable, "-m", module, "serve", checkpoint, "--threads", str(threads)]
+def leyden_command(checkpoint: Path, threads: int, *flags: str, module: str = "leyden") -> list[str | Path]:
+    return [sys.executable, "-m", module, "serve", checkpoint, "--threads", str(threads), *flags]
 
 
 def peer_command(program: Path, gguf: Path, threads: int) -> list[str | Path]:

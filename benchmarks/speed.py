@@ -1,89 +1,117 @@
-"""Prefill and decode through HTTP: Leyden on NVFP4, llama.cpp on Q4_0, and what the machine could do."""
+"""Prefill and decode through HTTP: Leyden, llama.cpp, and what the machine could do."""
 
 import os
 import random
 import statistics
 import subprocess
 import sys
-from dataclasses import dataclass, field
+import time
+from collections import defaultdict
 
-from benchmarks.materials import Materials
+from benchmarks.materials import SMOLLM_360M, Materials
 from benchmarks.servers import Server, leyden_command, peer_command, read_through, running
+from benchmarks.timing import (
+    NO_CACHE_OR_DRAFTS,
+    PEER_NO_CACHE,
+    compared,
+    completion,
+    decode_rate,
+    header,
+    prefill_rate,
+    spread,
+)  # fmt: skip
+from leyden.engine.runner import find_model
+from leyden.ops import _kernels
 
-PROMPT_TOKENS, REPLY_TOKENS, RUNS_A_ROUND = 512, 64, 2
-LEAST_RATIO = {"prefill": 1.5, "decode": 1.0}
-MOST_PRIVATE_BYTES = 3 << 30
-
+PROMPT_TOKENS, REPLY_TOKENS, STREAMS, STREAM_TOKENS = 1024, 256, 16, 32
+PREFILL_TARGET, DECODE_TARGET = 3 if _kernels.tiers()[0] == "avx512" else 2.5, 1.4
+LEAST_BANDWIDTH_SHARE, MOST_OUTSIDE_SHARE, MOST_PRIVATE_GIB = 0.8, 0.03, 3
 # What one token costs on Lightning NVFP4: (GB read in decode, GMAC in a prompt).
-_MAMBA, _MOE, _ATTENTION, _HEAD = (0.03871, 0.03871), (0.04628, 0.08017), (0.04679, 0.02340), (0.19818, 0)
-_BLOCKS = {"slice": (4, 4, 1, 1), "full": (23, 23, 6, 1)}
+_COSTS = {"slice": (0.585, 0.499), "full": (2.44, 2.88)}
+Samples = defaultdict[str, list[float]]
 
 
-@dataclass
-class Samples:
-    rates: dict[str, list[float]] = field(default_factory=lambda: {"prefill": [], "decode": []})
-    major_faults: int = 0
-    private_bytes: int = 0
-
-
-def ceiling(materials: Materials, size: str, threads: int) -> dict[str, float]:
+def ceilings(materials: Materials, threads: int) -> dict[str, float]:
     environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
     report = subprocess.run([materials.roofline()], env=environment, capture_output=True, text=True, check=True).stdout
-    print("This machine:", "; ".join(" ".join(line.split()) for line in report.splitlines()))
-    limits = {line.split()[0]: float(line.split()[1]) for line in report.splitlines()}
-    costs = list(zip(_BLOCKS[size], (_MAMBA, _MOE, _ATTENTION, _HEAD), strict=True))
-    gigabytes, gmac = (sum(count * cost[n] for count, cost in costs) for n in (0, 1))
-    return {"prefill": limits["int8"] / gmac, "decode": limits["read"] / gigabytes}
+    return {line.split()[0]: float(line.split()[1]) for line in report.splitlines()}
 
 
-def _seconds(server: Server, rng: random.Random, prompt_tokens: int, reply_tokens: int) -> float:
-    prompt = [rng.randrange(1000, 131072) for _ in range(prompt_tokens)]
-    body = {"prompt": prompt, "max_tokens": reply_tokens, "ignore_eos": True, "temperature": 0, "cache_prompt": False}
-    seconds, answer = server.timed("/v1/completions", body)
-    usage = answer["usage"]
-    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
-    if (usage["prompt_tokens"], usage["completion_tokens"], cached) != (prompt_tokens, reply_tokens, 0):
-        sys.exit(f"Asked for {prompt_tokens} + {reply_tokens} fresh tokens, but the server reports {usage}.")
-    return seconds
-
-
-def _measure(server: Server, samples: Samples, seed: int) -> None:
+def _measure(server: Server, samples: Samples, seed: int, ours: bool) -> None:
+    """Nothing warms a server up but its first token."""
     rng = random.Random(seed)
-    _seconds(server, rng, 256, 4)  # touches nearly every expert
+    completion(server, [1000], 1)
+    samples["start"].append(time.perf_counter() - server.started)
     faults = server.major_faults()
-    for _ in range(RUNS_A_ROUND):
-        samples.rates["prefill"].append(PROMPT_TOKENS / _seconds(server, rng, PROMPT_TOKENS, 1))
-        # After a prompt of one token, every step is a decode step.
-        samples.rates["decode"].append(REPLY_TOKENS / _seconds(server, rng, 1, REPLY_TOKENS))
-    samples.major_faults += server.major_faults() - faults
-    samples.private_bytes = max(samples.private_bytes, server.peak_private_bytes)
+    samples["prefill"].append(prefill_rate(server, rng, PROMPT_TOKENS))
+    before = server.metric("leyden:kernel_seconds_total") if ours else 0
+    samples["decode"].append(rate := decode_rate(server, rng, REPLY_TOKENS))
+    if ours:
+        samples["outside"].append(1 - (server.metric("leyden:kernel_seconds_total") - before) * rate / REPLY_TOKENS)
+    samples["streams"].append(decode_rate(server, rng, STREAM_TOKENS, STREAMS))
+    samples["faults"].append(server.major_faults() - faults)
+    samples["private"].append(server.peak_private_bytes / 2**30)
 
 
-def compare(materials: Materials, size: str, threads: int, rounds: int) -> bool:
+def lightning(materials: Materials, threads: int, size: str, rounds: int) -> bool:
     checkpoint, gguf = materials.checkpoint(size), materials.q4_0(size)
     peer = peer_command(materials.program("llama-server"), gguf, threads)
-    ours, theirs = Samples(), Samples()
+    ours, theirs, machine = Samples(list), Samples(list), Samples(list)
     contenders = [
-        (ours, checkpoint, leyden_command(checkpoint, threads)),
-        (theirs, gguf, [*peer, "--ctx-size", "4096", "--parallel", "1", "--cache-ram", "0", "--ctx-checkpoints", "0"]),
+        (ours, checkpoint, leyden_command(checkpoint, threads, *NO_CACHE_OR_DRAFTS)),
+        (theirs, gguf, [*peer, *PEER_NO_CACHE, *f"--ctx-size 32768 --parallel {STREAMS} --ubatch-size 1024".split()]),
     ]
-    limits = ceiling(materials, size, threads)
     for round in range(rounds):  # only one fits in memory, so they take turns: A B, B A, ...
         for samples, files, command in contenders[:: -1 if round % 2 else 1]:
-            print(f"Round {round + 1} of {rounds}: {files.name}", file=sys.stderr)
             read_through(files)
             with running(command, materials.folder / "server.log") as server:
-                _measure(server, samples, seed=round)
+                _measure(server, samples, round, samples is ours)
+            print(f"Round {round + 1}, {files.name}:", {k: f"{v[-1]:.3g}" for k, v in samples.items()}, file=sys.stderr)
+            for name, value in ceilings(materials, threads).items() if samples is ours else ():
+                machine[name].append(value)
 
-    print(f"\n| {size}, {threads} threads | Leyden NVFP4 | llama.cpp Q4_0 | Ratio | Ceiling |\n|---|---|---|---|---|")
-    passed = ours.private_bytes <= MOST_PRIVATE_BYTES
-    for phase, least in LEAST_RATIO.items():
-        rates = [samples.rates[phase] for samples in (ours, theirs)]
-        cells = [f"{statistics.median(r):.1f} ({min(r):.1f} to {max(r):.1f})" for r in rates]
-        ratio = statistics.median(rates[0]) / statistics.median(rates[1])
-        passed &= ratio >= least
-        print(f"| {phase}, tokens/s | {' | '.join(cells)} | {ratio:.2f}x (target {least}x) | {limits[phase]:.1f} |")
-    memory = " | ".join(f"{samples.private_bytes / 2**30:.2f}" for samples in (ours, theirs))
-    print(f"| GiB besides mapped files | {memory} | | |")
-    print(f"| major page faults while timed | {ours.major_faults} | {theirs.major_faults} | | |")
-    return passed
+    header(f"{size}, NVFP4 against Q4_0, {threads} threads")
+    holds = [
+        compared(f"Prefill of {PROMPT_TOKENS:,} tokens, tokens/s", ours["prefill"], theirs["prefill"], PREFILL_TARGET),
+        compared(f"Decode of {REPLY_TOKENS} tokens, tokens/s", ours["decode"], theirs["decode"], DECODE_TARGET),
+        compared(f"Decode of {STREAMS} streams, tokens/s", ours["streams"], theirs["streams"], 2),
+        compared("Start to first token, s", ours["start"], theirs["start"], 6, less=True),
+    ]
+    gigabytes, gmac = _COSTS[size]
+    shares = [100 * rate * gigabytes / read for rate, read in zip(ours["decode"], machine["read"], strict=True)]
+    outside = [100 * share for share in ours["outside"]]
+    print(f"| Decode, % of read bandwidth | {spread(shares)} | | | {LEAST_BANDWIDTH_SHARE:.0%} |")
+    print(f"| Python, sampling and HTTP, % of decode | {spread(outside)} | | | under {MOST_OUTSIDE_SHARE:.0%} |")
+    print(
+        f"| GiB besides mapped files | {max(ours['private']):.2f} | {max(theirs['private']):.2f} | | {MOST_PRIVATE_GIB} |"
+    )
+    print(f"| Major page faults while timed | {spread(ours['faults'], 0)} | {spread(theirs['faults'], 0)} | | |")
+    read, int8 = (statistics.median(machine[name]) for name in ("read", "int8"))
+    print(f"\nCeilings: {spread(machine['read'])} GB/s and {spread(machine['int8'], 0)} int8 GMAC/s,", end=" ")
+    print(f"or {read / gigabytes:.1f} tokens/s of decode and {int8 / gmac:.0f} of prefill.")
+    holds += [statistics.median(shares) >= 100 * LEAST_BANDWIDTH_SHARE, max(ours["private"]) <= MOST_PRIVATE_GIB]
+    return all(holds) and statistics.median(ours["outside"]) < MOST_OUTSIDE_SHARE
+
+
+def smollm(materials: Materials, threads: int, rounds: int) -> bool:
+    """Real weights, BF16 on both sides. Both servers stay up, and take turns."""
+    peer = peer_command(materials.program("llama-server"), materials.converted(SMOLLM_360M, "bf16"), threads)
+    own = leyden_command(find_model(SMOLLM_360M), threads, *NO_CACHE_OR_DRAFTS)
+    ours, theirs = Samples(list), Samples(list)
+    with (
+        running(own, materials.folder / "server.log") as first,
+        running(
+            [*peer, *PEER_NO_CACHE, "--ctx-size", "4096", "--parallel", "1"], materials.folder / "peer.log"
+        ) as second,
+    ):
+        for round in range(2 * rounds):
+            for name, measure, tokens in (
+                ("prefill", prefill_rate, PROMPT_TOKENS),
+                ("decode", decode_rate, REPLY_TOKENS),
+            ):
+                for samples, server in [(ours, first), (theirs, second)][:: -1 if round % 2 else 1]:
+                    samples[name].append(measure(server, random.Random(round), tokens))
+    header(f"SmolLM2-360M, BF16, {threads} threads")
+    targets = {"prefill": 1.5, "decode": 1.0}
+    holds = [compared(f"{name.title()}, tokens/s", ours[name], theirs[name], least) for name, least in targets.items()]
+    return all(holds)

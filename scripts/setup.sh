@@ -44,6 +44,9 @@ user_environment() {
 
 dev_environment() {
   echo '#include <simde/x86/avx512.h>' | "${CXX:-c++}" -E -x c++ - >/dev/null 2>&1 || need "SIMDe" g++ libsimde-dev
+  if [ "$(uname -sm)" = "Linux x86_64" ] && ! { command -v aarch64-linux-gnu-g++ && command -v qemu-aarch64; } >/dev/null; then
+    need "a compiler and an emulator for Arm" g++-aarch64-linux-gnu qemu-user
+  fi
   if ! current "$root/.venv-dev" pyproject.toml CMakeLists.txt csrc; then
     make_venv
     install 'pip>=25.1'

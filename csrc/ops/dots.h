@@ -28,7 +28,6 @@ struct FloatDot {
   static constexpr int kUnits = 2, kColumns = 2 * kLanes, kRunSteps = 64;
   static constexpr int kTileRows = kRegisters == 32 ? 4 : 3, kTileTokens = kRegisters == 32 ? 6 : 4;
   static constexpr int kDirectTokens = 4;
-  static constexpr int direct_rows(int tokens) { return tokens <= kRegisters / 16 ? 4 : 2; }
   using W = F;
   using X = F;
   using Sums = F;
@@ -64,10 +63,9 @@ struct ShortDot {
   static constexpr int kUnits = 2, kColumns = 4 * kLanes, kRunSteps = 64;
   static constexpr int kTileRows = kRegisters == 32 ? 4 : 3, kTileTokens = kRegisters == 32 ? 6 : 3;
   static constexpr int kDirectTokens = 6;
-  static constexpr int direct_rows(int tokens) { return tokens <= kRegisters / 8 ? 2 : 1; }
   using W = U;
   using X = U;
-  using Sums = I;
+  using Sums = U;
 
   static LEYDEN_INLINE void round_step(const float* columns, F factor, bool size, U* out) {
     LEYDEN_UNROLL for (int u = 0; u < 2; ++u) {
@@ -84,7 +82,8 @@ struct ShortDot {
     const int64_t steps = ceil_div(width, kColumns), each = run_steps<ShortDot>(steps);
     for (int64_t begin = 0; begin < steps; begin += each) {
       const int64_t end = std::min(steps, begin + each);
-      I bits = {}, sizes = {};  // as integers, sizes keep their order, and NaN is the largest
+      U sizes = {};
+      I bits = {};  // as integers, sizes keep their order, and NaN is the largest
       for_steps<kColumns>(x, width, begin, end, [&](const float* columns, int64_t) {
         LEYDEN_UNROLL for (int v = 0; v < 4; ++v) bits = max_of((I)size_of(load(columns + v * kLanes)), bits);
       });
@@ -96,7 +95,7 @@ struct ShortDot {
         for (const U unit : units) sizes = dot_shorts(sizes, U{} + 0x10001, unit);
       });
       // A lane takes 4 * kRunSteps inputs, and each of the two roundings may add a half to every one.
-      factor *= std::min(1.f, (65535.f - 8 * kRunSteps) / std::max(1, top_lane(sizes)));
+      factor *= std::min(1.f, (65535.f - 8 * kRunSteps) / std::max(1u, top_lane(sizes)));
       for_steps<kColumns>(x, width, begin, end, [&](const float* columns, int64_t step) {
         round_step(columns, splat(factor), false, out + 2 * step);
       });
@@ -105,7 +104,7 @@ struct ShortDot {
   }
 
   template <int R, int T>
-  static LEYDEN_INLINE void add(const W* w, const X* const* x, int64_t unit, I (&sums)[R][T]) {
+  static LEYDEN_INLINE void add(const W* w, const X* const* x, int64_t unit, U (&sums)[R][T]) {
     U row[R];
     LEYDEN_UNROLL for (int r = 0; r < R; ++r) row[r] = pinned(w[r]);
     LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
@@ -113,18 +112,17 @@ struct ShortDot {
       LEYDEN_UNROLL for (int r = 0; r < R; ++r) sums[r][t] = pinned(dot_shorts(sums[r][t], row[r], input));
     }
   }
-  static LEYDEN_INLINE F close(I sums, const float* scale, F total) {
-    return mul_add(to_float(sums), splat(*scale), total);
+  static LEYDEN_INLINE F close(U sums, const float* scale, F total) {
+    return mul_add(to_float((I)sums), splat(*scale), total);
   }
 };
 
 // 4-bit weights against 8-bit inputs. A lane holds one block of 16 columns, summed and weighed exactly
 // in integers. The inputs are rounded with a scale of their own for each block of each token.
-struct ByteDot {
+struct ByteUnits {
   static constexpr int kUnits = 1, kColumns = 16 * kLanes, kRunSteps = kLanes == 16 ? 12 : 32;
   static constexpr int kTileRows = kRegisters / 8, kTileTokens = 3;
   static constexpr int kDirectTokens = 4;
-  static constexpr int direct_rows(int) { return kRegisters / 16; }
   using Sums = F;
 
   // Byte b of vector v is the block's column (v / 2) * 8 + 2 * b + v % 2, as the nibbles fall.
@@ -138,7 +136,7 @@ struct ByteDot {
     F scale;
   };
 
-  static LEYDEN_INLINE void encode_step(const float* x, X& unit) {
+  static LEYDEN_INLINE void encode_step(const float* x, X& unit, U& signs) {
     F columns[16], peak = {}, poison = {};
     load_columns(x, columns);
     LEYDEN_UNROLL for (const F v : columns) {
@@ -151,36 +149,49 @@ struct ByteDot {
       U bytes = {};
       LEYDEN_UNROLL for (int b = 0; b < 4; ++b)
         bytes |= ((U)mul_add(columns[v / 2 * 8 + 2 * b + v % 2], factor, splat(kRounder)) & 0xFF) << 8 * b;
-      unit.bytes[v] = bytes;
+      signs |= unit.bytes[v] = bytes;
       offset = dot_bytes(offset, U{} + 0x0C0C0C0C, (U)-(Octets)bytes);
     }
     unit.offset = offset;
     unit.scale = peak / 127.f + poison;
   }
-  static void encode(const float* x, int64_t width, X* out, float*) {
+  // In place of the runs' scales, it notes whether any input is negative.
+  static void encode(const float* x, int64_t width, X* out, float* negative) {
+    U signs = {};
     for_steps<kColumns>(x, width, 0, ceil_div(width, kColumns),
-                        [&](const float* columns, int64_t step) { encode_step(columns, out[step]); });
+                        [&](const float* columns, int64_t step) { encode_step(columns, out[step], signs); });
+    *negative = top_lane(signs & 0x80808080) != 0;
   }
+  static LEYDEN_INLINE F close(F sums, const float*, F total) { return total + sums; }
+};
 
+// Where no input is negative, as after relu2, they can be the unsigned operand: the weights need no 12,
+// and the sums no offset. The integers are the same.
+template <bool Positive>
+struct ByteDot : ByteUnits {
   // Stage by stage over the whole tile: a sum's chain is long, and would otherwise fill the scheduler.
   template <int R, int T>
   static LEYDEN_INLINE void add(const W* w, const X* const* x, int64_t unit, F (&sums)[R][T]) {
-    U dots[R][T];
+    const auto shared = [&](auto value, int users) { return users > 1 ? pinned(value) : value; };
+    U dots[R][T] = {};
     LEYDEN_UNROLL for (int v = 0; v < 4; ++v) {
       U row[R];
       LEYDEN_UNROLL for (int r = 0; r < R; ++r) row[r] = pinned(w[r].bytes[v]);
       LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
-        const U input = R > 1 ? pinned(x[t][unit].bytes[v]) : x[t][unit].bytes[v];
+        const U input = shared(x[t][unit].bytes[v], R), offset = v || Positive ? U{} : shared(x[t][unit].offset, R);
         LEYDEN_UNROLL for (int r = 0; r < R; ++r)
-          dots[r][t] = pinned(dot_bytes(v ? dots[r][t] : x[t][unit].offset, row[r], input));
+          dots[r][t] = pinned(Positive ? dot_bytes(dots[r][t], input, row[r]) : dot_bytes(v ? dots[r][t] : offset, row[r], input));
       }
     }
-    LEYDEN_UNROLL for (int r = 0; r < R; ++r)
-      LEYDEN_UNROLL for (int t = 0; t < T; ++t) dots[r][t] = pinned((U)weigh(dots[r][t], w[r].scale));
-    LEYDEN_UNROLL for (int r = 0; r < R; ++r)
-      LEYDEN_UNROLL for (int t = 0; t < T; ++t) dots[r][t] = pinned((U)to_float((I)dots[r][t]));
+    LEYDEN_UNROLL for (int r = 0; r < R; ++r) {
+      const U scale = pinned(w[r].scale);
+      LEYDEN_UNROLL for (int t = 0; t < T; ++t) dots[r][t] = pinned((U)weigh(dots[r][t], scale));
+    }
     LEYDEN_UNROLL for (int t = 0; t < T; ++t)
-      LEYDEN_UNROLL for (int r = 0; r < R; ++r) sums[r][t] = pinned(mul_add((F)dots[r][t], x[t][unit].scale, sums[r][t]));
+      LEYDEN_UNROLL for (int r = 0; r < R; ++r) dots[r][t] = pinned((U)to_float((I)dots[r][t]));
+    LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
+      const F scale = shared(x[t][unit].scale, R);
+      LEYDEN_UNROLL for (int r = 0; r < R; ++r) sums[r][t] = pinned(mul_add((F)dots[r][t], scale, sums[r][t]));
+    }
   }
-  static LEYDEN_INLINE F close(F sums, const float*, F total) { return total + sums; }
 };

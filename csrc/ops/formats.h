@@ -66,14 +66,22 @@ struct FP8 {
 
 // Its block scales are E4M3 too, and are likewise taken times 64.
 struct NVFP4 {
-  using Dot = ByteDot;
+  using Dot = ByteDot<false>;
   static constexpr int kBytes = 8 * kLanes, kScales = kLanes;
   static LEYDEN_INLINE float factor(const uint8_t*) { return 1.f / 128; }
-  static LEYDEN_INLINE void decode(const uint8_t* data, const uint8_t* scales, ByteDot::W* w) {
+  static LEYDEN_INLINE void decode(const uint8_t* data, const uint8_t* scales, Dot::W* w) {
     U halves[2];
     load_dealt(data, halves[0], halves[1]);
     LEYDEN_UNROLL for (int v = 0; v < 4; ++v) w->bytes[v] = look_up_e2m1(halves[v / 2] >> (v % 2 * 4) & 0x0F0F0F0F);
     w->scale = as_weight((U)mul_add(load_e4m3(scales), splat(256 * 64), splat(kRounder)));
+  }
+};
+
+struct SignedNVFP4 : NVFP4 {
+  using Dot = ByteDot<true>;
+  static LEYDEN_INLINE void decode(const uint8_t* data, const uint8_t* scales, Dot::W* w) {
+    NVFP4::decode(data, scales, w);
+    LEYDEN_UNROLL for (U& bytes : w->bytes) bytes = (U)((Octets)bytes - 12);
   }
 };
 

@@ -30,7 +30,7 @@ template <class Fmt>
 int64_t band_rows(const Matrix& m, int64_t tokens, int64_t most) {
   using Dot = typename Fmt::Dot;
   const bool direct = tokens <= Dot::kDirectTokens;
-  const int64_t tile = direct ? Dot::direct_rows(1) : Dot::kTileRows;
+  const int64_t tile = direct ? kStreams : Dot::kTileRows;
   const int64_t units = ceil_div(m.columns, Dot::kColumns) * Dot::kUnits;
   const int64_t rows = direct ? kStreamBytes / m.row_bytes() : kPanelBytes / (units * sizeof(typename Dot::W));
   return round_up(std::clamp<int64_t>(rows, 1, most), tile);
@@ -41,8 +41,11 @@ void multiply_rows(const Matrix& m, int64_t first, int64_t end, const Token* tok
   const int64_t steps = ceil_div(m.columns, Fmt::Dot::kColumns), bytes = m.row_bytes(), scales = m.row_scales();
   const auto run = [&](const uint8_t* data, const uint8_t* block_scales, int64_t from, int64_t to) {
     const Band band{data, block_scales, bytes, scales, from, to - from, steps, m.scale};
-    if (count <= Fmt::Dot::kDirectTokens) multiply_direct<Fmt>(band, tokens, count);
-    else multiply_panel<Fmt>(band, tokens, count);
+    if (count <= Fmt::Dot::kDirectTokens) return multiply_direct<Fmt>(band, tokens, count);
+    if constexpr (std::is_same_v<Fmt, NVFP4>)
+      if (std::none_of(tokens, tokens + count, [](const Token& token) { return *token.scales != 0; }))
+        return multiply_panel<SignedNVFP4>(band, tokens, count);
+    multiply_panel<Fmt>(band, tokens, count);
   };
   // Rows whose last step would run past the end of the matrix are read from a padded copy.
   const int64_t safe = std::clamp(m.rows + 1 - ceil_div(steps * Fmt::kBytes, bytes), first, end);
@@ -69,7 +72,7 @@ inline void multiply(Pool& pool, std::span<const Product> products, std::span<co
   };
   std::vector<Task> tasks;
   std::vector<Token> tokens(pairs.size());
-  std::tuple<Encoded<FloatDot>, Encoded<ShortDot<false>>, Encoded<ShortDot<true>>, Encoded<ByteDot>> inputs;
+  std::tuple<Encoded<FloatDot>, Encoded<ShortDot<false>>, Encoded<ShortDot<true>>, Encoded<ByteDot<false>>> inputs;
   for (const Product& product : products) {
     const Matrix& m = *product.matrix;
     with_format(m.format, [&]<class Fmt>() {

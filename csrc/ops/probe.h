@@ -2,7 +2,7 @@
 
 // Twelve independent chains of one instruction. Returns the multiply-adds done.
 template <class V, class Step>
-__attribute__((flatten)) double spin(int per_lane, const Step& step) {
+double spin(int per_lane, const Step& step) {
   constexpr int kTurns = 20000;
   V sums[12] = {};
   U operand = U{} + 0x01010101;
@@ -16,7 +16,7 @@ inline double probe(Pool& pool, Ceiling kind, In memory) {
   std::vector<double> done(kind == Ceiling::kRead ? memory.count : 64 * pool.threads());
   pool.run(std::ssize(done), [&](int64_t task) {
     if (kind == Ceiling::kFloat) done[task] = spin<F>(1, [&](F s, U v) { return mul_add((F)v, (F)v, s); });
-    if (kind == Ceiling::kShort) done[task] = spin<I>(2, [&](I s, U v) { return dot_shorts(s, v, v); });
+    if (kind == Ceiling::kShort) done[task] = spin<U>(2, [&](U s, U v) { return dot_shorts(s, v, v); });
     if (kind == Ceiling::kByte) done[task] = spin<U>(4, [&](U s, U v) { return dot_bytes(s, v, v); });
     if (kind != Ceiling::kRead) return;
     const int64_t part = memory.width / 32 * 16;  // two streams

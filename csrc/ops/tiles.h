@@ -1,5 +1,5 @@
-// A band of a matrix's rows times some tokens. One tile loop does all the arithmetic: for a few
-// tokens it decodes weights as they stream from memory, and for many it reads a panel decoded once.
+// A band of a matrix's rows times some tokens. For a few tokens, weights are decoded as they stream
+// from memory; for many, into a panel that is then read again and again.
 
 // Rows of weights and where their results go. A row's last step may run on into the bytes after it;
 // those meet inputs of zero.
@@ -23,68 +23,47 @@ LEYDEN_INLINE void prefetch(const void* base, int64_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
 }
 
-// R rows in the publisher's layout, `gap` rows apart, so that each is part of a long stream.
-template <class Fmt, int R>
-struct MappedRows {
-  using Dot = typename Fmt::Dot;
-  const uint8_t *data[R], *scales[R];
+constexpr int kStreams = 4;
 
-  LEYDEN_INLINE MappedRows(const Band& band, int64_t row, int64_t gap) {
-    LEYDEN_UNROLL for (int r = 0; r < R; ++r) {
-      data[r] = band.data + (row + r * gap) * band.row_bytes;
-      scales[r] = band.scales + (row + r * gap) * band.row_scales;
-    }
+// One row in the publisher's layout.
+template <class Fmt>
+struct MappedRow {
+  const uint8_t *data, *scales;
+
+  MappedRow() = default;
+  LEYDEN_INLINE MappedRow(const Band& band, int64_t row)
+      : data(band.data + row * band.row_bytes), scales(band.scales + row * band.row_scales) {}
+  LEYDEN_INLINE void fetch_ahead(int64_t step, int64_t ahead) const {
+    LEYDEN_UNROLL for (int at = 0; at < Fmt::kBytes; at += 64) prefetch(data, step * Fmt::kBytes + at + ahead);
+    if (Fmt::kScales) prefetch(scales, step * Fmt::kScales + ahead / 4);
   }
-  LEYDEN_INLINE void fetch_ahead(int64_t step) const {
-    constexpr int64_t ahead = 4096 / R;
-    LEYDEN_UNROLL for (int r = 0; r < R; ++r) {
-      LEYDEN_UNROLL for (int at = 0; at < Fmt::kBytes; at += 64) prefetch(data[r], step * Fmt::kBytes + at + ahead);
-      if (Fmt::kScales) prefetch(scales[r], step * Fmt::kScales + ahead / 8);
-    }
-  }
-  LEYDEN_INLINE void decode(int64_t step, typename Dot::W* units) const {  // as [unit][row]
-    LEYDEN_UNROLL for (int r = 0; r < R; ++r) {
-      typename Dot::W w[Dot::kUnits];
-      Fmt::decode(data[r] + step * Fmt::kBytes, scales[r] + step * Fmt::kScales, w);
-      LEYDEN_UNROLL for (int u = 0; u < Dot::kUnits; ++u) units[u * R + r] = w[u];
-    }
+  LEYDEN_INLINE void decode(int64_t step, typename Fmt::Dot::W* w) const {
+    Fmt::decode(data + step * Fmt::kBytes, scales + step * Fmt::kScales, w);
   }
 };
 
-// One run of a tile. weights(step) gives the step's units as [unit][row].
-template <class Dot, int R, int T, class Weights>
-LEYDEN_INLINE void tile(const Weights& weights, const Token* tokens, int64_t step, int64_t end,
-                        typename Dot::Sums (&sums)[R][T]) {
-  const typename Dot::X* x[T];
-  LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
-    x[t] = static_cast<const typename Dot::X*>(tokens[t].x);
-    LEYDEN_UNROLL for (int r = 0; r < R; ++r) sums[r][t] = typename Dot::Sums{};
-  }
-  for (; step < end; ++step) {
-    const typename Dot::W* w = weights(step);
-    LEYDEN_UNROLL for (int u = 0; u < Dot::kUnits; ++u) Dot::add(w + u * R, x, step * Dot::kUnits + u, sums);
-  }
-}
-
-// Rows [begin, end) of the band, a multiple of R.
+// Rows [begin, end) of the band, a multiple of R, as R long streams: one alone keeps too few reads in flight.
 template <class Fmt, int R, int T>
-__attribute__((flatten)) void stream_rows(const Band& band, int64_t begin, int64_t end, const Token* tokens) {
+void stream_rows(const Band& band, int64_t begin, int64_t end, const Token* tokens) {
   using Dot = typename Fmt::Dot;
   const int64_t gap = (end - begin) / R, each = run_steps<Dot>(band.steps);
+  const typename Dot::X* x[T];
+  LEYDEN_UNROLL for (int t = 0; t < T; ++t) x[t] = static_cast<const typename Dot::X*>(tokens[t].x);
   for (int64_t row = begin; row < begin + gap; ++row) {
-    const MappedRows<Fmt, R> source(band, row, gap);
-    typename Dot::W units[Dot::kUnits * R];
-    const auto weights = [&](int64_t step) {
-      source.fetch_ahead(step);
-      source.decode(step, units);
-      return units;
-    };
+    MappedRow<Fmt> rows[R];
+    LEYDEN_UNROLL for (int r = 0; r < R; ++r) rows[r] = {band, row + r * gap};
     F totals[R][T] = {};
-    for (int64_t step = 0, run = 0; step < band.steps; step += each, ++run) {
-      typename Dot::Sums sums[R][T];
-      tile<Dot>(weights, tokens, step, std::min(band.steps, step + each), sums);
+    for (int64_t step = 0, run = 0; step < band.steps; ++run) {
+      typename Dot::Sums sums[R][1][T] = {};
+      for (const int64_t stop = std::min(band.steps, step + each); step < stop; ++step)
+        LEYDEN_UNROLL for (int r = 0; r < R; ++r) {
+          typename Dot::W w[Dot::kUnits];
+          rows[r].fetch_ahead(step, 2048 / R);
+          rows[r].decode(step, w);
+          LEYDEN_UNROLL for (int u = 0; u < Dot::kUnits; ++u) Dot::add(w + u, x, step * Dot::kUnits + u, sums[r]);
+        }
       LEYDEN_UNROLL for (int r = 0; r < R; ++r)
-        LEYDEN_UNROLL for (int t = 0; t < T; ++t) totals[r][t] = Dot::close(sums[r][t], tokens[t].scales + run, totals[r][t]);
+        LEYDEN_UNROLL for (int t = 0; t < T; ++t) totals[r][t] = Dot::close(sums[r][0][t], tokens[t].scales + run, totals[r][t]);
     }
     LEYDEN_UNROLL for (int r = 0; r < R; ++r)
       LEYDEN_UNROLL for (int t = 0; t < T; ++t)
@@ -95,7 +74,7 @@ __attribute__((flatten)) void stream_rows(const Band& band, int64_t begin, int64
 template <class Fmt>
 void multiply_direct(const Band& band, const Token* tokens, int64_t count) {
   with_constant<Fmt::Dot::kDirectTokens>(count, [&]<int T>() {
-    constexpr int R = Fmt::Dot::direct_rows(T);
+    constexpr int R = T <= kRegisters / 16 ? kStreams : T <= kRegisters / 4 ? 2 : 1;
     const int64_t whole = band.rows / R * R;
     stream_rows<Fmt, R, T>(band, 0, whole, tokens);
     if constexpr (R > 1)
@@ -103,7 +82,7 @@ void multiply_direct(const Band& band, const Token* tokens, int64_t count) {
   });
 }
 
-constexpr int64_t kPanelBytes = 192 << 10;  // stays in a core's second-level cache, and a run of inputs in the first
+constexpr int64_t kPanelBytes = 256 << 10;  // stays in a core's second-level cache, and a run of inputs in the first
 
 // Fetches a range of memory a little at a time, between tiles.
 struct Prefetcher {
@@ -120,20 +99,24 @@ struct Panel {
   typename Dot::W* units;  // [tile][unit][row]
   float* factors;          // of each row
   F* totals;               // between runs
-  Prefetcher next[2];
+  Prefetcher next[3];
 };
 
 template <class Dot, int T>
-__attribute__((flatten)) void multiply_panel_by(const Band& band, Panel<Dot>& panel, const Token* tokens) {
+void multiply_panel_by(const Band& band, Panel<Dot>& panel, const Token* tokens) {
   constexpr int R = Dot::kTileRows;
   const int64_t steps = band.steps, rows = band.rows, each = run_steps<Dot>(steps);
+  const typename Dot::X* x[T];
+  LEYDEN_UNROLL for (int t = 0; t < T; ++t) x[t] = static_cast<const typename Dot::X*>(tokens[t].x);
   for (int64_t begin = 0, run = 0; begin < steps; begin += each, ++run) {
     const int64_t end = std::min(steps, begin + each);
     for (int64_t row = 0; row < rows; row += R) {
       for (Prefetcher& next : panel.next) next.advance();
       const auto* units = panel.units + row * steps * Dot::kUnits;
-      typename Dot::Sums sums[R][T];
-      tile<Dot>([&](int64_t step) { return units + step * Dot::kUnits * R; }, tokens, begin, end, sums);
+      typename Dot::Sums sums[R][T] = {};
+      for (int64_t step = begin; step < end; ++step)
+        LEYDEN_UNROLL for (int u = 0; u < Dot::kUnits; ++u)
+          Dot::add(units + (step * Dot::kUnits + u) * R, x, step * Dot::kUnits + u, sums);
       F* totals = panel.totals + row * T;
       LEYDEN_UNROLL for (int r = 0; r < R; ++r)
         LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
@@ -158,11 +141,11 @@ void multiply_panel(const Band& band, const Token* tokens, int64_t count) {
   Panel<Dot> panel{memory[0].get<typename Dot::W>(rows * units), memory[1].get<float>(rows),
                    memory[2].get<F>(rows * Dot::kTileTokens),
                    {{band.data, bytes, 2 * bytes, ceil_div(bytes, tiles)},
-                    {band.scales, scales, 2 * scales, ceil_div(scales, tiles)}}};
+                    {band.scales, scales, 2 * scales, ceil_div(scales, tiles)}, {}}};
 
   for (int64_t row = 0; row < rows; ++row) {
     const int64_t from = std::min(row, band.rows - 1);
-    const MappedRows<Fmt, 1> source(band, from, 0);
+    const MappedRow<Fmt> source(band, from);
     panel.factors[row] = band.factor<Fmt>(from);
     auto* out = panel.units + row / R * R * units + row % R;
     for (int64_t step = 0; step < steps; ++step) {
@@ -173,6 +156,10 @@ void multiply_panel(const Band& band, const Token* tokens, int64_t count) {
   }
   for (int64_t group = 0; group < groups; ++group) {
     const int64_t first = count * group / groups;
+    if (group + 1 < groups) {  // and the next tokens' inputs, which mostly lie together
+      const int64_t size = (units + 2) * sizeof(typename Dot::X) * Dot::kTileTokens;
+      panel.next[2] = {tokens[count * (group + 1) / groups].x, 0, size, ceil_div(size, tiles / groups)};
+    }
     with_constant<Dot::kTileTokens>(count * (group + 1) / groups - first,
                                     [&]<int T>() { multiply_panel_by<Dot, T>(band, panel, tokens + first); });
   }

@@ -71,7 +71,7 @@ LEYDEN_INLINE U as_weight(U v) {
 
 LEYDEN_INLINE I weigh(U sums, U weight) { return (I)_mm256_madd_epi16((__m256i)sums, (__m256i)weight); }
 
-LEYDEN_INLINE I dot_shorts(I sums, U w, U x) { return (I)((U)sums + (U)weigh(w, x)); }
+LEYDEN_INLINE U dot_shorts(U sums, U w, U x) { return sums + (U)weigh(w, x); }
 
 }  // namespace
 

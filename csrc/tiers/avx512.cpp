@@ -66,7 +66,7 @@ LEYDEN_INLINE U as_weight(U v) { return v & 0xFFFF; }
 
 LEYDEN_INLINE I weigh(U sums, U weight) { return (I)_mm512_madd_epi16((__m512i)sums, (__m512i)weight); }
 
-LEYDEN_INLINE I dot_shorts(I sums, U w, U x) { return (I)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)w, (__m512i)x); }
+LEYDEN_INLINE U dot_shorts(U sums, U w, U x) { return (U)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)w, (__m512i)x); }
 
 }  // namespace
 

@@ -59,9 +59,9 @@ LEYDEN_INLINE U as_weight(U v) { return (U)((I)(v << 16) >> 16); }
 
 LEYDEN_INLINE I weigh(U sums, U weight) { return (I)(sums * weight); }
 
-LEYDEN_INLINE I dot_shorts(I sums, U w, U x) {
+LEYDEN_INLINE U dot_shorts(U sums, U w, U x) {
   const auto a = (int16x8_t)w, b = (int16x8_t)x;
-  return (I)vmlal_high_s16(vmlal_s16((int32x4_t)sums, vget_low_s16(a), vget_low_s16(b)), a, b);
+  return (U)vmlal_high_s16(vmlal_s16((int32x4_t)sums, vget_low_s16(a), vget_low_s16(b)), a, b);
 }
 
 }  // namespace

@@ -64,7 +64,7 @@ LEYDEN_INLINE U look_up_e2m1(U codes) {
   return (U)((value ^ negative) - negative + 12);
 }
 
-// In each lane, adds the 4 products of a byte of `w` (0 to 24) and a signed byte of `x`.
+// In each lane, adds the 4 products of a byte of `w` (0 to 127) and a signed byte of `x`, none above 24 * 127.
 // The sums, of up to 16 products, are in a form of the tier's own: here, two halves.
 LEYDEN_INLINE U dot_bytes(U sums, U w, U x) {
   const Shorts even = ((Shorts)w & 0xFF) * ((Shorts)((UShorts)x << 8) >> 8), odd = ((Shorts)w >> 8) * ((Shorts)x >> 8);
@@ -72,11 +72,11 @@ LEYDEN_INLINE U dot_bytes(U sums, U w, U x) {
 }
 
 // Adds all the products of 16-bit integers, two to each lane.
-LEYDEN_INLINE I dot_shorts(I sums, U w, U x) {
+LEYDEN_INLINE U dot_shorts(U sums, U w, U x) {
 #if defined(__SSE2__)
-  return (I)((U)sums + (U)__builtin_ia32_pmaddwd128((Shorts)w, (Shorts)x));
+  return sums + (U)__builtin_ia32_pmaddwd128((Shorts)w, (Shorts)x);
 #else
-  return (I)((U)sums + (U)(((I)(w << 16) >> 16) * ((I)(x << 16) >> 16)) + (U)(((I)w >> 16) * ((I)x >> 16)));
+  return sums + (U)(((I)(w << 16) >> 16) * ((I)(x << 16) >> 16)) + (U)(((I)w >> 16) * ((I)x >> 16));
 #endif
 }
 
@@ -84,7 +84,7 @@ LEYDEN_INLINE I dot_shorts(I sums, U w, U x) {
 LEYDEN_INLINE U as_weight(U v) { return (v & 0xFFFF) | v << 16; }
 
 // Sums from `dot_bytes` that fit 16 bits, times their weights.
-LEYDEN_INLINE I weigh(U sums, U weight) { return dot_shorts(I{}, sums, weight); }
+LEYDEN_INLINE I weigh(U sums, U weight) { return (I)dot_shorts(U{}, sums, weight); }
 
 }  // namespace
 

@@ -18,9 +18,14 @@
 #include "kernels.h"
 #include "scratch.h"
 
-#define LEYDEN_INLINE inline __attribute__((always_inline))
 #define LEYDEN_PRAGMA(text) _Pragma(#text)
+#if defined(LEYDEN_SIMDE)  // emulated and sanitized, it would take minutes to compile
+#define LEYDEN_INLINE inline
+#define LEYDEN_UNROLL
+#else
+#define LEYDEN_INLINE inline __attribute__((always_inline))
 #define LEYDEN_UNROLL LEYDEN_PRAGMA(GCC unroll 16)
+#endif
 
 // Twice each E2M1 value, plus 12: the unsigned operand of the byte dot products.
 #define LEYDEN_E2M1_TABLE 12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0

@@ -12,6 +12,9 @@
 #include <simde/x86/f16c.h>
 #include <simde/x86/fma.h>
 
+#undef _mm512_madd_epi16  // wrong in SIMDe 0.7
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+
 #if !defined(_mm512_cvtph_ps)  // missing from SIMDe 0.7
 inline simde__m512 _mm512_cvtph_ps(simde__m256i v) {
   const auto low = (simde__m256i)simde_mm256_cvtph_ps(simde_mm256_castsi256_si128(v));

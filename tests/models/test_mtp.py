@@ -40,6 +40,7 @@ def published(weights, config, following, hidden):
 
 @pytest.mark.parametrize(("kernels", "tolerance"), [("reference", 3e-4), (None, 2e-2)])
 @pytest.mark.parametrize("model", ["hybrid", "tiny_bf16"])
+@pytest.mark.usefixtures("float_arithmetic")
 @torch.no_grad()
 def test_logits_at_three_depths_after_chunks_and_rejected_drafts(request, model, kernels, tolerance):
     folder = request.getfixturevalue(model)

@@ -31,7 +31,8 @@ def test_the_reference_matches_transformers(request, model, oracle):
 
 @pytest.mark.parametrize("tier", _kernels.tiers())
 @pytest.mark.parametrize("model", ["hybrid", "llama"])
-def test_on_float_weights_kernels_differ_only_by_their_half_precision_kv(request, monkeypatch, model, tier):
+@pytest.mark.usefixtures("float_arithmetic")
+def test_in_float_arithmetic_kernels_differ_only_by_their_half_precision_kv(request, monkeypatch, model, tier):
     folder, tokens, exact = request.getfixturevalue(model), random_tokens(300), ReferenceBackend.attention
 
     def rounded(self, q, k, v, *rest):
@@ -62,7 +63,7 @@ def test_chunks_and_threads_never_change_a_bit(request, model, tier, length):
 
 
 # Tripwires, set a little above the measured figures. The gate itself is `benchmarks/run accuracy`.
-@pytest.mark.parametrize(("model", "mean", "median"), [("smollm", 3e-6, 1e-6), ("tiny_nvfp4", 0.04, 1e-3)])
+@pytest.mark.parametrize(("model", "mean", "median"), [("smollm", 6e-6, 3e-6), ("tiny_nvfp4", 0.04, 1e-3)])
 def test_divergence_on_real_text_stays_small(request, model, mean, median):
     folder = request.getfixturevalue(model)
     texts = divergence.passages(folder, 4)

@@ -62,18 +62,33 @@ def test_the_checked_build_has_every_tier():
     assert tiers == ["avx512", "avx2", "portable"] if "LEYDEN_TEST_KERNELS" in os.environ else tiers[-1] == "portable"
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", [*FORMATS, "exact BF16", "positive NVFP4"])
 @pytest.mark.parametrize(("rows", "columns"), [(1, 1), (37, 7), (5, 33), (67, 130), (26, 1856), (13, 4101)])
 def test_linear(ops, rng, form, rows, columns):
+    *how, form = form.split()
     if form == "NVFP4":
         columns += -columns % 16
     w = weight(rng, form, rows, columns)
     x = on_the_8_bit_grid(rng, 19, columns) if form == "NVFP4" else normal(rng, 19, columns + 3)[:, 3:]
-    whole = ops.linear(x, ops.matrix(w))
-    assert_allclose(whole, REFERENCE.linear(x, w), atol=2e-5)
+    x = np.abs(x) if how == ["positive"] else x
+    matrix, expected = ops.matrix(w, exact=how == ["exact"]), REFERENCE.linear(x, w)
+    whole = ops.linear(x, matrix)
+    if form in ("BF16", "FP8") and not how:  # in 16 bits
+        assert np.linalg.norm(whole - expected) < 1e-3 * np.linalg.norm(expected)
+        assert_allclose(whole, expected, atol=4e-3)
+    else:
+        assert_allclose(whole, expected, atol=2e-5)
     alone = CpuBackend(1, ops.name)
     for count in range(9):
-        assert_array_equal(alone.linear(x[2 : 2 + count], ops.matrix(w)), whole[2 : 2 + count])
+        assert_array_equal(alone.linear(x[2 : 2 + count], matrix), whole[2 : 2 + count])
+
+
+@pytest.mark.parametrize("form", ["BF16", "FP8"])
+def test_in_16_bits_each_weight_is_within_a_step_of_its_value(ops, rng, form):
+    w = weight(rng, form, 7, 203)
+    values = w.decode()
+    step = w.scale / 64 if form == "FP8" else np.abs(values).max(axis=1) / 2**14
+    assert (np.abs(ops.linear(np.eye(203, dtype="f"), ops.matrix(w)) - values.T) <= step).all()
 
 
 def test_rounding_inputs_costs_half_a_step_at_most(ops, rng):
@@ -94,19 +109,31 @@ def test_every_fp8_code_and_every_nvfp4_code_and_scale(ops):
     values = codes.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
     fp8 = Weight("FP8", codes[None])
     assert_array_equal(fp8.decode()[0], values)
-    assert_array_equal(ops.linear(np.eye(254, dtype="f"), ops.matrix(fp8))[:, 0], values)
+    found, whole = ops.linear(32767 * np.eye(254, dtype="f"), ops.matrix(fp8))[:, 0] / 32767, values * 64 % 1 == 0
+    assert_allclose(found[whole], values[whole], rtol=2e-7)
+    assert_allclose(found, values, atol=1 / 64)
 
     nibbles = np.arange(16, dtype=np.uint8)
     expected = np.outer(values, nibbles.view(ml_dtypes.float4_e2m1fn).astype(np.float32))
     nvfp4 = Weight("NVFP4", np.tile(nibbles[::2] | nibbles[1::2] << 4, (254, 1)), codes[:, None])
     assert_array_equal(nvfp4.decode(), expected)
-    assert_array_equal(ops.linear(127 * np.eye(16, dtype="f"), ops.matrix(nvfp4)).T, 127 * expected)
+    for sign in (1, -1):
+        found = ops.linear(sign * 127 * np.eye(16, dtype="f"), ops.matrix(nvfp4)).T
+        assert_array_equal(found[whole], sign * 127 * expected[whole])
+        assert_allclose(found, sign * 127 * expected, atol=127 * 6 / 128)
 
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_integer_sums_do_not_overflow(ops, sign):
     sixes = Weight("NVFP4", np.full((2, 256), 0x77, np.uint8), np.full((2, 32), 0x38, np.uint8))
     assert_array_equal(ops.linear(np.full((1, 512), 127 * sign, "f"), ops.matrix(sixes)), sign * 127 * 6 * 512)
+    x = np.full((8, 9000), sign, "f")
+    x[1:, ::2] = np.arange(7)[:, None] * 0.37 * sign
+    for largest in (
+        Weight("FP8", np.full((2, 9000), 0x7E, np.uint8)),
+        Weight("BF16", np.full((2, 9000), 0x3FFF, "H").view("B")),
+    ):
+        assert_allclose(ops.linear(x, ops.matrix(largest)), REFERENCE.linear(x, largest), rtol=3e-3)
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -123,6 +150,7 @@ def test_a_nan_stays_in_its_own_row(ops, rng, form):
 def test_norms_and_activations(ops, rng, width, groups):
     x, gate, w = normal(rng, 5, width) * 3, normal(rng, 5, width) * 40, normal(rng, width)
     assert_allclose(ops.rms_norm(x, w, 1e-5, groups), REFERENCE.rms_norm(x, w, 1e-5, groups), rtol=2e-6)
+    assert_array_equal(ops.add(x, gate), x + gate)
     assert_array_equal(ops.relu2(x), REFERENCE.relu2(x))
     assert_allclose(ops.silu_gate(x, gate), REFERENCE.silu_gate(x, gate), rtol=2e-6, atol=1e-30)
     assert_allclose(ops.log_softmax(gate), REFERENCE.log_softmax(gate), rtol=1e-6, atol=1e-6)
@@ -185,11 +213,11 @@ def feed(backend, op, part_bytes, sequences, chunk_sizes, drafts=False):
     return np.concatenate([part for result in results for part in result])
 
 
-def check_stateful(ops, op, part_bytes, sequences, tolerance):
+def check_stateful(ops, op, part_bytes, sequences, tolerance, narrow=False):
     whole = feed(ops, op, part_bytes(ops), sequences, itertools.repeat(10_000))
     expected = feed(REFERENCE, op, part_bytes(REFERENCE), sequences, itertools.repeat(10_000))
     assert_allclose(whole, expected, atol=tolerance, rtol=tolerance, equal_nan=False)
-    for backend, sizes in ((ops, [1, 1, 2, 150, 1, 63, 5]), (CpuBackend(1, ops.name), [3, 1, 97])):
+    for backend, sizes in ((ops, [1, 1, 2, 150, 1, 63, 5]), (CpuBackend(1, ops.name, narrow), [3, 1, 97])):
         assert_array_equal(feed(backend, op, part_bytes(ops), sequences, itertools.cycle(sizes)), whole)
     assert_array_equal(feed(ops, op, part_bytes(ops), sequences, itertools.cycle([2, 5, 90]), drafts=True), whole)
 
@@ -224,14 +252,20 @@ def test_scan(ops, rng, heads, groups, head_dim, size):
     ("heads", "kv_heads", "head_dim", "lengths"),
     [(1, 1, 1, (1, 65)), (3, 1, 20, (530,)), (6, 2, 33, (64, 7, 258)), (16, 1, 128, (70,))],
 )
-def test_attention(ops, rng, heads, kv_heads, head_dim, lengths):
+@pytest.mark.parametrize("narrow", [False, True])
+def test_attention(ops, rng, heads, kv_heads, head_dim, lengths, narrow):
     widths = (heads * head_dim, kv_heads * head_dim, kv_heads * head_dim)
     sequences = [[(normal(rng, n, width) * 2).astype("e").astype("f") for width in widths] for n in lengths]
+    if narrow:  # keys and values that 8 bits hold as they are
+        ops = CpuBackend(3, ops.name, narrow)
+        for tensor in (tensor.reshape(-1, head_dim) for sequence in sequences for tensor in sequence[1:]):
+            step = np.abs(tensor).max(axis=1, keepdims=True) / 127
+            tensor[...] = np.rint(tensor / step) * step
 
     def attention(backend, q, k, v, pages, batch):
         return backend.attention(q, k, v, head_dim, pages, batch)
 
-    check_stateful(ops, attention, lambda backend: backend.page_bytes(kv_heads, head_dim), sequences, 3e-5)
+    check_stateful(ops, attention, lambda backend: backend.page_bytes(kv_heads, head_dim), sequences, 3e-5, narrow)
 
 
 def test_a_shortlist_has_the_same_logits_and_no_others(ops, rng):
@@ -257,6 +291,17 @@ def test_sample(ops, rng, count):
         arguments = (logits, row, temperature, top_k, top_p, key * 0x1234_5678_9ABC_DEF1 % 2**64)
         assert ops.sample(*arguments) == REFERENCE.sample(*arguments)
     assert ops.sample(logits * np.nan, 0, 1, 0, 1, 0) == -1
+
+
+def test_ops_that_are_put_off_give_the_same_and_a_failure_leaves_none_behind(ops, rng):
+    w, x, batch = ops.matrix(weight(rng, "FP8", 32, 32)), normal(rng, 2, 32), ops.batch([Segment(2, 0, 0, [0])])
+
+    def layers():
+        return ops.add(ops.linear(ops.relu2(x + 1), w), ops.linear(x * 2, w))
+
+    with pytest.raises(ValueError, match="needs"):
+        ops.together(batch, lambda: ops.add(layers(), x[:1]))
+    assert_array_equal(ops.together(batch, layers), layers())
 
 
 def test_bad_shapes_and_indices_never_reach_a_kernel(ops, rng):

@@ -43,7 +43,7 @@ class Weights:
         return digest.hexdigest()
 
     def touch(self) -> Iterator[bool]:
-        """Reads a byte in every few pages of the tensors in use, a few MiB at a time, so that no later step waits for one."""
+        """Maps in the tensors that are used, a few MiB at a time, so that no later step waits for a page."""
         for tensor in list(self._used.values()):
             for start in range(0, tensor.data.size, _TOUCHED_BYTES):
                 tensor.data[start : start + _TOUCHED_BYTES : 4096 * 4].max()

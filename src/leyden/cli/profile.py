@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def _phase(engine: Engine, ops: MeteredBackend, ceilings: dict[str, float], tokens: int) -> dict[str, Any]:
-    """Runs until that many tokens are computed. An op's limit is whichever takes longer: its bytes or its arithmetic."""
+    """Runs until that many tokens are computed. An op's limit is the slower of its bytes and its arithmetic."""
     from leyden.engine.types import Failure
     from leyden.ops.metered import Work
 

@@ -1,0 +1,113 @@
+"""Speculation: what a step costs by its drafts, what copying gains on real weights, and what useless drafts lose."""
+
+import inspect
+import random
+import statistics
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+from benchmarks.materials import SMOLLM_360M, Materials
+from benchmarks.paired import Lane, race
+from benchmarks.servers import read_through
+from benchmarks.timing import random_ids, spread
+from leyden.chat.conversation import Conversation
+from leyden.chat.prompts import Prompter
+from leyden.engine.engine import Engine
+from leyden.engine.runner import find_model
+from leyden.engine.types import EngineOptions, Request, Sampling
+
+PUBLISHED_TOKENS_A_STEP = {3: 2.87, 5: 3.42, 7: 3.69}  # NVIDIA's, for Lightning's MTP
+MOST_VERIFY, MOST_DRAFT, LEAST_COPY_GAIN, MOST_LOSS = 2.2, 0.4, 2, 0.03
+
+
+def _engine(folder: Path, threads: int, speculate: int | str) -> Engine:
+    return Engine(folder, EngineOptions(threads=threads, cache_bytes=0, speculate=speculate))
+
+
+def _requests(streams: int, tokens: int) -> list[Request]:
+    rng = random.Random(streams)
+    return [
+        Request(n, random_ids(rng, 8), Sampling(seed=n, max_tokens=tokens, ignore_eos=True)) for n in range(streams)
+    ]
+
+
+def _step_costs(folder: Path, threads: int) -> bool:
+    engines = {length: _engine(folder, threads, length) for length in (0, 1, 2, 3, 5, 7)}
+    verify, draft, drafting = {n: [] for n in engines}, {n: [] for n in engines}, []
+
+    def timed(function):
+        def call(wishes):
+            start, drafts = time.perf_counter(), function(wishes)
+            drafting.append(time.perf_counter() - start)
+            return drafts
+
+        return call
+
+    while engines[1].warm():
+        pass
+    for engine in engines.values():
+        engine.speculation.drafters[-1].draft = timed(engine.speculation.drafters[-1].draft)
+        engine.submit(_requests(1, 1000)[0])
+        engine.step()
+        engine.step()
+    for _ in range(24):
+        for length, engine in engines.items():
+            drafting.clear()
+            time.sleep(0.003)
+            start = time.perf_counter()
+            engine.step()
+            seconds = time.perf_counter() - start
+            if length == 0:
+                plain = seconds
+            verify[length].append((seconds - sum(drafting)) / plain)
+            draft[length].append(sum(drafting) / plain)
+    print("\n| Drafts | Verifying, in plain steps | Drafting | Projected speed-up |\n|---|---|---|---|")
+    for length in list(engines)[1:]:
+        cost, tokens = (
+            statistics.median(verify[length]) + statistics.median(draft[length]),
+            PUBLISHED_TOKENS_A_STEP.get(length),
+        )
+        projected = f"{tokens / cost:.2f}x at {tokens} tokens a step" if tokens else ""
+        print(f"| {length} | {spread(verify[length], 2)} | {spread(draft[length], 2)} | {projected} |")
+    return statistics.median(verify[3]) <= MOST_VERIFY and statistics.median(draft[3]) <= MOST_DRAFT
+
+
+def _against_off(name: str, folder: Path, threads: int, requests: list[Request]) -> float:
+    off, auto = lanes = [Lane(_engine(folder, threads, setting), requests) for setting in ("off", "auto")]
+    race(*lanes)
+    if off.ids != auto.ids:
+        sys.exit(f"{name}: drafts changed the answer.")
+    load = auto.engine.load()
+    accepted = f"{load.accepted_tokens} of {load.draft_tokens}"
+    print(f"| {name} | {off.tokens} | {off.rate:.1f} | {auto.rate:.1f} | {auto.rate / off.rate:.3f} | {accepted} |")
+    return auto.rate / off.rate
+
+
+def compare(materials: Materials, threads: int) -> bool:
+    full, small = materials.checkpoint("full"), find_model(SMOLLM_360M)
+    read_through(full)
+    holds = [_step_costs(full, threads)]
+    print("\n| Task | Tokens | Off, tokens/s | Auto | Ratio | Drafts accepted |\n|---|---|---|---|---|---|")
+    for name, requests in ("full, 1 stream", _requests(1, 256)), ("full, 16 streams", _requests(16, 40)):
+        holds.append(_against_off(name, full, threads, requests) >= 1 - MOST_LOSS)
+
+    code, prompter = inspect.getsource(textwrap.indent), Prompter(small)
+    for name, text, least in (
+        (
+            "edit code",
+            f"```python\n{code}```\n\nRewrite this function with `prefix` renamed to `margin`.",
+            LEAST_COPY_GAIN,
+        ),
+        (
+            "copy text",
+            f"Repeat this text exactly:\n\n{random.__doc__[:200]}{statistics.__doc__[:900]}",
+            LEAST_COPY_GAIN,
+        ),
+        ("write a story", "Write a story about a lighthouse.", 1 - MOST_LOSS),
+    ):
+        prompt = prompter.chat(Conversation.parse(messages=[{"role": "user", "content": text}]))
+        request = prompt.request(0, Sampling(temperature=0, max_tokens=256))
+        holds.append(_against_off(f"SmolLM2-360M, {name}", small, threads, [request]) >= least)
+    return all(holds)
