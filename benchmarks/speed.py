@@ -82,9 +82,8 @@ def lightning(materials: Materials, threads: int, size: str, rounds: int) -> boo
     outside = [100 * share for share in ours["outside"]]
     print(f"| Decode, % of read bandwidth | {spread(shares)} | | | {LEAST_BANDWIDTH_SHARE:.0%} |")
     print(f"| Python, sampling and HTTP, % of decode | {spread(outside)} | | | under {MOST_OUTSIDE_SHARE:.0%} |")
-    print(
-        f"| GiB besides mapped files | {max(ours['private']):.2f} | {max(theirs['private']):.2f} | | {MOST_PRIVATE_GIB} |"
-    )
+    private = " | ".join(f"{max(samples['private']):.2f}" for samples in (ours, theirs))
+    print(f"| GiB besides mapped files | {private} | | {MOST_PRIVATE_GIB} |")
     print(f"| Major page faults while timed | {spread(ours['faults'], 0)} | {spread(theirs['faults'], 0)} | | |")
     read, int8 = (statistics.median(machine[name]) for name in ("read", "int8"))
     print(f"\nCeilings: {spread(machine['read'])} GB/s and {spread(machine['int8'], 0)} int8 GMAC/s,", end=" ")

@@ -103,7 +103,7 @@ def test_each_next_turn_starts_with_a_look_ahead_and_parts_from_this_one_at_a_hi
     for turn, following in itertools.pairwise(turns):
         prompt, next_ids = lightning.chat(Conversation.parse(**turn.body)), ids(lightning, **following.body)
         reply = Conversation.parse(**following.body).messages[-2]
-        assert any(next_ids[: len(guess)] == guess for guess in lightning.look_ahead(prompt, reply).prompts)
+        assert any(next_ids[: len(guess)] == list(guess) for guess in lightning.look_ahead(prompt, reply).prompts)
         shared = common_length(prompt.ids, next_ids)
         assert min(shared, len(prompt.ids) - 1) in prompt.hints
 

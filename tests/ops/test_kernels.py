@@ -1,5 +1,6 @@
 """Every tier against the reference, op by op; and each row's independence of its company, to the bit."""
 
+import hashlib
 import itertools
 import os
 
@@ -10,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from leyden.checkpoint.formats import Weight
 from leyden.ops import _kernels
-from leyden.ops.backend import PAGE_TOKENS, Segment
+from leyden.ops.backend import ARITHMETIC_VERSION, PAGE_TOKENS, Segment
 from leyden.ops.cpu import CpuBackend
 from leyden.ops.reference import ReferenceBackend
 
@@ -302,6 +303,19 @@ def test_ops_that_are_put_off_give_the_same_and_a_failure_leaves_none_behind(ops
     with pytest.raises(ValueError, match="needs"):
         ops.together(batch, lambda: ops.add(layers(), x[:1]))
     assert_array_equal(ops.together(batch, layers), layers())
+
+
+def test_a_change_to_the_bits_comes_with_a_new_arithmetic_version(rng):
+    """Or state that users have saved would be resumed by kernels that would not have made it."""
+    ops, x = CpuBackend(2, "portable"), normal(rng, 9, 64)
+    for form in FORMATS:
+        x = ops.rms_norm(ops.linear(x, ops.matrix(weight(rng, form, 64, 64))), np.ones(64, "f"), 1e-5)
+    batch, ones = ops.batch([Segment(9, 0, 0, [0])]), np.ones(2, "f")
+    past, state, page = (np.zeros((1, size), np.uint8) for size in (768, 1024, ops.page_bytes(1, 64)))
+    x = ops.silu_gate(x, ops.conv(x, x[:4], x[5], past, batch))
+    x = ops.scan(x, x[:, :4], x[:, 4:8], x[:, :2], -ones, ones, ones, 1, state, batch)
+    digest = hashlib.sha256(np.hstack([ops.attention(x, x, x, 64, page, batch).view("B").reshape(1, -1), state, page]))
+    assert (ARITHMETIC_VERSION, digest.hexdigest()[:16]) == (2, "fea625b467c68511")
 
 
 def test_bad_shapes_and_indices_never_reach_a_kernel(ops, rng):

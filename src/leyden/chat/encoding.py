@@ -3,8 +3,11 @@
 The tokenizer never merges across a control token, so the pieces between them are independent.
 """
 
+from __future__ import annotations
+
 import re
 import threading
+from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
@@ -44,15 +47,19 @@ class Encoder:
         self._tokenizer, controls = tokenizer, tokenizer.control_ids
         self._controls = re.compile(f"({_any_of(controls)})")
         self._specials = re.compile(_any_of(word for word, id in controls.items() if id in tokenizer.special_ids))
-        self._known: OrderedDict[tuple[str, str, str], list[int]] = OrderedDict()
+        self._first_characters = {word[0] for word in controls}
+        self._known: OrderedDict[tuple[str, str, str], array[int]] = OrderedDict()
         self._characters = 0
         self._lock = threading.Lock()
 
     def as_text(self, value: Any, *, tags: bool) -> Any:
         """JSON data in which special tokens' spellings, and with `tags` those like <think>, will stay text."""
         if isinstance(value, str):
-            pattern = self._controls if tags else self._specials
-            return pattern.sub(_literally, value if value.isascii() else checked(value))
+            text = value if value.isascii() else checked(value)
+            for start in self._first_characters:  # far quicker to find than the pattern is
+                if start in text:
+                    return (self._controls if tags else self._specials).sub(_literally, text)
+            return text
         if isinstance(value, dict):
             return {self.as_text(key, tags=tags): self.as_text(item, tags=tags) for key, item in value.items()}
         return [self.as_text(item, tags=tags) for item in value] if isinstance(value, list) else value
@@ -73,26 +80,25 @@ class Encoder:
             for control, rest, following in zip(parts[:-1:2], parts[1::2], parts[2::2], strict=True)
         ]
 
-    def encode(self, pieces: Iterable[tuple[str, str]], salt: str) -> tuple[list[int], list[int]]:
+    def encode(self, pieces: Iterable[tuple[str, str]], salt: str) -> tuple[array[int], list[int]]:
         """The ids, and the position at which each piece starts."""
-        ids: list[int] = []
-        starts = []
+        ids, starts = array("i"), []
         for control, text in pieces:
             starts.append(len(ids))
             ids += self._piece((salt, control, text))
         return ids, starts
 
-    def _piece(self, key: tuple[str, str, str]) -> list[int]:
+    def _piece(self, key: tuple[str, str, str]) -> array[int]:
         with self._lock:
             if (ids := self._known.get(key)) is not None:
                 self._known.move_to_end(key)
                 return ids
         _, control, text = key
         if _LITERAL in text:
-            ids = self._tokenizer.encode(control)
-            ids += self._tokenizer.encode(checked(text.replace(_LITERAL, "")), literal=True)
+            ids = array("i", self._tokenizer.encode(control))
+            ids.extend(self._tokenizer.encode(checked(text.replace(_LITERAL, "")), literal=True))
         else:
-            ids = self._tokenizer.encode(control + checked(text))
+            ids = array("i", self._tokenizer.encode(control + checked(text)))
         with self._lock:
             self._characters += 0 if key in self._known else _weight(key)
             self._known[key] = ids

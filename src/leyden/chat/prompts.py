@@ -32,6 +32,7 @@ class Prompt:
     thinking_end: int | None = None  # the token that closes it, if the tag is one
     grammar: str | None = None  # for what follows the thinking
     variables: dict[str, Any] = field(default_factory=dict)  # that the template was given
+    starts: Sequence[int] = ()  # of the pieces between control tokens
 
     def request(self, id: int, sampling: Sampling, choice: int = 0, scored: bool = False) -> Request:
         if self.thinking and self.thinking_end is None and (self.grammar or sampling.thinking_token_budget is not None):
@@ -97,7 +98,9 @@ class Prompter:
         hints = sorted({min(starts[n] + 1, len(ids) - 1) for n in hinted if n})
         thinking_end = self.tokenizer.control_ids.get(THINK_END) if thinking else None
         grammar = reply_grammar(conversation, thinking)
-        return Prompt(ids, self._stop_ids, salt, conversation, hints, thinking, thinking_end, grammar, variables)
+        return Prompt(
+            ids, self._stop_ids, salt, conversation, hints, thinking, thinking_end, grammar, variables, starts
+        )
 
     def look_ahead(self, prompt: Prompt, reply: Message) -> LookAhead:
         """The history with this reply, as its client may send it back, up to where the next message starts."""
@@ -106,7 +109,7 @@ class Prompter:
         forms = [(reply, role) for role in followers]
         if reply.reasoning_content and not any(message.reasoning_content for message in prompt.conversation.messages):
             forms.append((reply.model_copy(update={"reasoning_content": None}), followers[0]))  # a client that drops it
-        prompts: list[list[int]] = []
+        prompts: list[Sequence[int]] = []
         for message, role in forms:
             with suppress(RequestError):  # a template may refuse such a history
                 messages = [*prompt.variables["messages"], self._message(message), {"role": role, "content": _PROBE}]
@@ -126,8 +129,7 @@ class Prompter:
             pieces = self._encoder.split(self._template.render(prompt.variables | {"messages": probed}))
         except RequestError:
             return None
-        controls = set(self.tokenizer.control_ids.values())
-        piece = sum(map(controls.__contains__, prompt.ids[: position + 1]))
+        piece = bisect_right(prompt.starts, position) - 1
         # A message reaches to the end of its turn, or only of its piece if another shares the turn.
         ends: list[int] = []
         open_turn = False

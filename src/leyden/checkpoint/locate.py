@@ -37,10 +37,15 @@ def locate(model: str | Path, accept: Callable[[Config], object]) -> Path:
 
 def _download(name: str, accept: Callable[[Config], object]) -> Path:
     from huggingface_hub import errors, hf_hub_download, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Progress(tqdm):
+        def __init__(self, *arguments: object, **options: object) -> None:
+            super().__init__(*arguments, **options | {"delay": 1})  # type: ignore[no-untyped-call]  # none if cached
 
     try:
         accept(Config.read(Path(hf_hub_download(name, "config.json"))))
-        return Path(snapshot_download(name, allow_patterns=_FILES))
+        return Path(snapshot_download(name, allow_patterns=_FILES, tqdm_class=Progress))
     except CheckpointError:
         raise
     except errors.GatedRepoError:

@@ -3,6 +3,7 @@
 import time
 from dataclasses import replace
 
+from leyden.cache.keys import pack
 from leyden.checkpoint.defaults import GenerationDefaults
 from leyden.engine.constraint import Constraint
 from leyden.engine.grammars import Grammars
@@ -20,7 +21,11 @@ class Job:
     def __init__(self, request: Request, defaults: GenerationDefaults, info: EngineInfo, grammars: Grammars) -> None:
         self.id, self._request, sampling = request.id, request, request.sampling
         self.sequence = Sequence(
-            list(request.prompt), request.salt, request.hints, scored=0 if request.scored else None
+            list(request.prompt),
+            request.salt,
+            request.hints,
+            scored=0 if request.scored else None,
+            packed=pack(request.prompt),
         )
         self.sampler = Sampler(sampling, defaults, request.prompt, request.choice)
         end_ids = frozenset(id for id in request.stop_ids | defaults.stop_ids if id < info.vocab_size)

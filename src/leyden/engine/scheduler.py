@@ -27,7 +27,7 @@ class Sequence:
     awaits: "tuple[Sequence, int] | None" = None  # another's progress that it would otherwise repeat
     cached: int | None = None  # where it first started
     miss: Miss | None = None
-    _key: bytes = b""
+    packed: bytes = b""  # the start of its key
 
     @property
     def wanted(self) -> int:
@@ -35,8 +35,8 @@ class Sequence:
 
     @property
     def key(self) -> bytes:
-        self._key += pack(self.tokens[len(self._key) // ID_BYTES :])
-        return self._key
+        self.packed += pack(self.tokens[len(self.packed) // ID_BYTES :])
+        return self.packed
 
     @property
     def resumable_key(self) -> bytes:

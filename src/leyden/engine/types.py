@@ -2,10 +2,13 @@
 
 import math
 import time
+from array import array
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
 
 from leyden.cache.prefix import Miss
 from leyden.errors import EngineError, LeydenError, RequestError, too_long
@@ -192,6 +195,7 @@ class EngineInfo:
         self.check_ids(sampling.stop_token_ids, "stop_token_ids")
 
     def check_ids(self, ids: Collection[int], param: str) -> None:
-        for token in (min(ids), max(ids)) if ids else ():
+        values: Any = np.asarray(ids) if isinstance(ids, array) else np.array(list(ids), object)
+        for token in (values.min(), values.max()) if ids else ():
             if not 0 <= token < self.vocab_size:
                 raise RequestError(f"{param}: token id {token} is outside the vocabulary of {self.vocab_size}.", param)

@@ -39,7 +39,7 @@ class _Writer(ChoiceWriter):
     def __init__(self, generation: Generation, fields: ChatFields) -> None:
         super().__init__(generation, fields, "chat.completion.chunk" if fields.stream else "chat.completion")
         self._fields, self._service = fields, generation.service
-        self._prompt_ids = {"prompt_token_ids": generation.runs[0].prompt.ids} if fields.return_token_ids else {}
+        self._prompt_ids = {"prompt_token_ids": list(generation.runs[0].prompt.ids)} if fields.return_token_ids else {}
         self._calls: Counter[int] = Counter()  # begun, in each choice
 
     def opening(self) -> list[Json]:
