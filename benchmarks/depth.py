@@ -3,7 +3,7 @@
 import random
 
 from benchmarks.materials import Materials
-from benchmarks.servers import leyden_command, peer_command, read_through, running
+from benchmarks.servers import leyden_command, peer_command, resident, running
 from benchmarks.speed import DECODE_TARGET, PREFILL_TARGET, PROMPT_TOKENS, REPLY_TOKENS
 from benchmarks.timing import compared, completion, header, random_ids
 
@@ -14,8 +14,8 @@ def compare(materials: Materials, threads: int) -> bool:
     checkpoint, gguf, rng = materials.checkpoint("slice"), materials.q4_0("slice"), random.Random(0)
     peer = peer_command(materials.program("llama-server"), gguf, threads)
     prompt = random_ids(rng, DEPTH)
-    read_through(checkpoint)
     with (
+        resident(checkpoint),
         running(
             [*peer, *["--ctx-size", "40960", "--parallel", "1", "--ubatch-size", "1024"]], materials.folder / "peer.log"
         ) as theirs,

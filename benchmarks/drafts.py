@@ -1,5 +1,6 @@
 """Speculation: what a step costs by its drafts, what copying gains on real weights, and what useless drafts lose."""
 
+import heapq
 import inspect
 import random
 import statistics
@@ -94,6 +95,7 @@ def compare(materials: Materials, threads: int) -> bool:
         holds.append(_against_off(name, full, threads, requests) >= 1 - MOST_LOSS)
 
     code, prompter = inspect.getsource(textwrap.indent), Prompter(small)
+    paragraph = " ".join(heapq.__about__.split("\n\n")[2].split() + heapq.__about__.split("\n\n")[9].split())
     for name, text, least in (
         (
             "edit code",
@@ -101,8 +103,8 @@ def compare(materials: Materials, threads: int) -> bool:
             LEAST_COPY_GAIN,
         ),
         (
-            "copy text",
-            f"Repeat this text exactly:\n\n{random.__doc__[:200]}{statistics.__doc__[:900]}",
+            "proofread",
+            f"Correct any spelling mistakes in this text, and give the whole text back.\n\n{paragraph}",
             LEAST_COPY_GAIN,
         ),
         ("write a story", "Write a story about a lighthouse.", 1 - MOST_LOSS),

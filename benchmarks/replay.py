@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.agent import Turn, session
 from benchmarks.materials import Materials
-from benchmarks.servers import Server, leyden_command, peer_command, read_through, running
+from benchmarks.servers import Server, leyden_command, peer_command, resident, running
 from leyden.checkpoint.tokenizer import Tokenizer
 
 TOOL_PAUSE, USER_PAUSE = 1.0, 8.0  # seconds before a request
@@ -27,6 +27,7 @@ class Result:
 
 
 def _turn(server: Server, body: dict[str, object], reply_tokens: int) -> Result:
+    body = body | {"chat_template_kwargs": {"truncate_history_thinking": True}}  # the default, but not the peer's
     body = body | {"stream": True, "stream_options": {"include_usage": True}, "temperature": 0}
     start, first, usage = time.perf_counter(), None, {}
     with server.client.stream("POST", "/v1/chat/completions", json=body) as response:
@@ -48,6 +49,8 @@ def _play(server: Server, turns: list[Turn], extras: list[dict[str, object]], re
     server.timed("/v1/completions", {"prompt": list(range(2000, 2256)), "max_tokens": 1, "seed": 0})  # warms it up
     results = []
     for turn, extra, reply in zip(turns, extras, replies, strict=True):
+        if extra.get("id_slot") and len(results) == 1:  # its second slot gets the shared start for nothing
+            _turn(server, turns[0].body | extras[0] | {"id_slot": 1}, len(replies[0]))
         time.sleep(USER_PAUSE if turn.by_user else TOOL_PAUSE)
         results.append(_turn(server, turn.body | extra, len(reply)))
     return results
@@ -61,18 +64,22 @@ def compare(materials: Materials, threads: int) -> bool:
     script.write_text(json.dumps(replies))
     os.environ |= {"LEYDEN_BENCH_SCRIPT": str(script), "PYTHONPATH": str(Path(__file__).resolve().parents[1])}
 
-    read_through(checkpoint)
-    with running(
-        leyden_command(checkpoint, threads, "--speculate", "off", module="benchmarks.scripted"), log
-    ) as server:
+    with (
+        resident(checkpoint),
+        running(leyden_command(checkpoint, threads, "--speculate", "off", module="benchmarks.scripted"), log) as server,
+    ):
         ours = _play(server, turns, [{"seed": n} for n in range(len(turns))], replies)
     # llama-server is held to the same tokens by a grammar, which it allows only with tool_choice none.
+    # Left to choose, it puts both conversations into one slot and recomputes them in turn.
     forced = [
-        {"tool_choice": "none", "grammar": "root ::= " + " ".join(f"<[{id}]>" for id in ids[:-1])} for ids in replies
+        {"tool_choice": "none", "grammar": "root ::= " + " ".join(f"<[{id}]>" for id in ids[:-1]), "id_slot": n % 2}
+        for n, ids in enumerate(replies)
     ]
     with running([*peer_command(materials.program("llama-server"), gguf, threads), *PEER_FLAGS.split()], log) as server:
         theirs = _play(server, turns, forced, replies)
 
+    if [r.prompt_tokens for r in ours] != [r.prompt_tokens for r in theirs]:
+        print("The two servers rendered different prompts.")
     print("\n| Turn | Sent by | Prompt | Leyden: computed, s | llama.cpp: prompt, computed, s |\n|---|---|---|---|---|")
     for n, (turn, mine, peer) in enumerate(zip(turns, ours, theirs, strict=True), 1):
         print(

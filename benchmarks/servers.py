@@ -1,5 +1,7 @@
 """Starting either server on a free loopback port, and watching its memory and page faults."""
 
+import ctypes
+import mmap
 import os
 import re
 import socket
@@ -8,11 +10,12 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import httpx
+import numpy as np
 import psutil
 
 _START_SECONDS = 900
@@ -33,6 +36,19 @@ def read_through(model: Path, alone: bool = True) -> None:
         with file.open("rb", buffering=0) as stream:
             while stream.readinto(buffer):
                 pass
+
+
+@contextmanager
+def resident(model: Path) -> Iterator[None]:
+    """Reads a model through, and locks it in the page cache if it may: some virtual machines reclaim idle pages."""
+    read_through(model)
+    with ExitStack() as stack:
+        for path in _files(model):
+            file = stack.enter_context(path.open("rb"))
+            mapping = stack.enter_context(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
+            address = np.frombuffer(mapping, np.uint8).ctypes.data
+            ctypes.CDLL(None).mlock(ctypes.c_void_p(address), ctypes.c_size_t(len(mapping)))
+        yield
 
 
 class Server:

@@ -7,9 +7,10 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
+from contextlib import nullcontext
 
 from benchmarks.materials import SMOLLM_360M, Materials
-from benchmarks.servers import Server, leyden_command, peer_command, read_through, running
+from benchmarks.servers import Server, leyden_command, peer_command, read_through, resident, running
 from benchmarks.timing import (
     NO_CACHE_OR_DRAFTS,
     PEER_NO_CACHE,
@@ -63,8 +64,8 @@ def lightning(materials: Materials, threads: int, size: str, rounds: int) -> boo
     ]
     for round in range(rounds):  # only one fits in memory, so they take turns: A B, B A, ...
         for samples, files, command in contenders[:: -1 if round % 2 else 1]:
-            read_through(files)
-            with running(command, materials.folder / "server.log") as server:
+            cached = resident(files) if samples is ours else nullcontext(read_through(files))  # the peer makes a copy
+            with cached, running(command, materials.folder / "server.log") as server:
                 _measure(server, samples, round, samples is ours)
             print(f"Round {round + 1}, {files.name}:", {k: f"{v[-1]:.3g}" for k, v in samples.items()}, file=sys.stderr)
             for name, value in ceilings(materials, threads).items() if samples is ours else ():

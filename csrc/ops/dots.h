@@ -122,7 +122,7 @@ struct ShortDot {
 struct ByteUnits {
   static constexpr int kUnits = 1, kColumns = 16 * kLanes, kRunSteps = kLanes == 16 ? 12 : 32;
   static constexpr int kTileRows = kRegisters / 8, kTileTokens = 3;
-  static constexpr int kDirectTokens = 4;
+  static constexpr int kDirectTokens = 6;
   using Sums = F;
 
   // Byte b of vector v is the block's column (v / 2) * 8 + 2 * b + v % 2, as the nibbles fall.

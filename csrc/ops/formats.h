@@ -64,7 +64,8 @@ struct FP8 {
   static LEYDEN_INLINE void decode(const uint8_t* data, const uint8_t*, U* w) { widen_e4m3((U)load(data), w); }
 };
 
-// Its block scales are E4M3 too, and are likewise taken times 64.
+// Its block scales are E4M3 without a sign, and are likewise taken times 64. Moved into a float's bit
+// positions, one is its value divided by 2^120.
 struct NVFP4 {
   using Dot = ByteDot<false>;
   static constexpr int kBytes = 8 * kLanes, kScales = kLanes;
@@ -73,7 +74,7 @@ struct NVFP4 {
     U halves[2];
     load_dealt(data, halves[0], halves[1]);
     LEYDEN_UNROLL for (int v = 0; v < 4; ++v) w->bytes[v] = look_up_e2m1(halves[v / 2] >> (v % 2 * 4) & 0x0F0F0F0F);
-    w->scale = as_weight((U)mul_add(load_e4m3(scales), splat(256 * 64), splat(kRounder)));
+    w->scale = as_weight((U)mul_add((F)(load_u8(scales) << 20), splat(0x1p126f), splat(kRounder)));
   }
 };
 

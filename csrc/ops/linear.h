@@ -24,12 +24,13 @@ Rows<typename Dot::X> encode_rows(Pool& pool, In x) {
 }
 
 constexpr int64_t kStreamBytes = 256 << 10;
+constexpr int64_t kMostPasses = 2;  // over a band, decoding it afresh, before a panel pays
 
 // How many rows make one task: a panel's worth, or enough of a stream to hide its start.
 template <class Fmt>
 int64_t band_rows(const Matrix& m, int64_t tokens, int64_t most) {
   using Dot = typename Fmt::Dot;
-  const bool direct = tokens <= Dot::kDirectTokens;
+  const bool direct = tokens <= kMostPasses * Dot::kDirectTokens;
   const int64_t tile = direct ? kStreams : Dot::kTileRows;
   const int64_t units = ceil_div(m.columns, Dot::kColumns) * Dot::kUnits;
   const int64_t rows = direct ? kStreamBytes / m.row_bytes() : kPanelBytes / (units * sizeof(typename Dot::W));
@@ -41,7 +42,11 @@ void multiply_rows(const Matrix& m, int64_t first, int64_t end, const Token* tok
   const int64_t steps = ceil_div(m.columns, Fmt::Dot::kColumns), bytes = m.row_bytes(), scales = m.row_scales();
   const auto run = [&](const uint8_t* data, const uint8_t* block_scales, int64_t from, int64_t to) {
     const Band band{data, block_scales, bytes, scales, from, to - from, steps, m.scale};
-    if (count <= Fmt::Dot::kDirectTokens) return multiply_direct<Fmt>(band, tokens, count);
+    if (const int64_t passes = ceil_div(count, Fmt::Dot::kDirectTokens); passes <= kMostPasses) {
+      for (int64_t pass = 0; pass < passes; ++pass)
+        multiply_direct<Fmt>(band, tokens + count * pass / passes, count * (pass + 1) / passes - count * pass / passes);
+      return;
+    }
     if constexpr (std::is_same_v<Fmt, NVFP4>)
       if (std::none_of(tokens, tokens + count, [](const Token& token) { return *token.scales != 0; }))
         return multiply_panel<SignedNVFP4>(band, tokens, count);

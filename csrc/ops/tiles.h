@@ -35,7 +35,6 @@ struct MappedRow {
       : data(band.data + row * band.row_bytes), scales(band.scales + row * band.row_scales) {}
   LEYDEN_INLINE void fetch_ahead(int64_t step, int64_t ahead) const {
     LEYDEN_UNROLL for (int at = 0; at < Fmt::kBytes; at += 64) prefetch(data, step * Fmt::kBytes + at + ahead);
-    if (Fmt::kScales) prefetch(scales, step * Fmt::kScales + ahead / 4);
   }
   LEYDEN_INLINE void decode(int64_t step, typename Fmt::Dot::W* w) const {
     Fmt::decode(data + step * Fmt::kBytes, scales + step * Fmt::kScales, w);
@@ -52,6 +51,9 @@ void stream_rows(const Band& band, int64_t begin, int64_t end, const Token* toke
   for (int64_t row = begin; row < begin + gap; ++row) {
     MappedRow<Fmt> rows[R];
     LEYDEN_UNROLL for (int r = 0; r < R; ++r) rows[r] = {band, row + r * gap};
+    if (Fmt::kScales)
+      for (const auto& one : rows)
+        for (int64_t at = 0; at < band.row_scales; at += 64) prefetch(one.scales, band.row_scales + 64 + at);
     F totals[R][T] = {};
     for (int64_t step = 0, run = 0; step < band.steps; ++run) {
       typename Dot::Sums sums[R][1][T] = {};

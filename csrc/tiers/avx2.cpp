@@ -25,18 +25,9 @@ LEYDEN_INLINE float sum_lanes(F v) {
 
 LEYDEN_INLINE F load_f16(const uint16_t* p) { return (F)_mm256_cvtph_ps(load_128(p)); }
 
-LEYDEN_INLINE F load_e4m3(const uint8_t* p) {
-  int64_t bytes;
-  std::memcpy(&bytes, p, sizeof bytes);
-  const __m128i wide = _mm_cvtepi8_epi16(_mm_cvtsi64_si128(bytes));
-  return (F)_mm256_cvtph_ps(_mm_and_si128(_mm_slli_epi16(wide, 7), _mm_set1_epi16(~0x4000)));
-}
-
-LEYDEN_INLINE F load_i8(const int8_t* p) {
-  int64_t bytes;
-  std::memcpy(&bytes, p, sizeof bytes);
-  return (F)_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(bytes)));
-}
+LEYDEN_INLINE __m128i load_64(const void* p) { return _mm_loadu_si64(p); }
+LEYDEN_INLINE U load_u8(const uint8_t* p) { return (U)_mm256_cvtepu8_epi32(load_64(p)); }
+LEYDEN_INLINE F load_i8(const int8_t* p) { return (F)_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(load_64(p))); }
 
 LEYDEN_INLINE __m256i look_up(__m128i table, U index) {
   return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), (__m256i)index);

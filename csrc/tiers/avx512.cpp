@@ -26,16 +26,9 @@ LEYDEN_INLINE float sum_lanes(F v) {
 
 LEYDEN_INLINE F load_f16(const uint16_t* p) { return (F)_mm512_cvtph_ps(load_256(p)); }
 
-LEYDEN_INLINE F load_e4m3(const uint8_t* p) {
-  const __m256i wide = _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p)));
-  return (F)_mm512_cvtph_ps(_mm256_and_si256(_mm256_slli_epi16(wide, 7), _mm256_set1_epi16(~0x4000)));
-}
-
-LEYDEN_INLINE F load_i8(const int8_t* p) {
-  using Words = int16_t __attribute__((vector_size(32)));
-  const auto wide = (Words)_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p)));
-  return __builtin_convertvector(__builtin_convertvector(wide, I), F);
-}
+LEYDEN_INLINE __m128i load_128(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
+LEYDEN_INLINE U load_u8(const uint8_t* p) { return (U)_mm512_cvtepu8_epi32(load_128(p)); }
+LEYDEN_INLINE F load_i8(const int8_t* p) { return __builtin_convertvector((I)_mm512_cvtepi8_epi32(load_128(p)), F); }
 
 LEYDEN_INLINE __m512i look_up(__m128i table, U index) {
   return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), (__m512i)index);

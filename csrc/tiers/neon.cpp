@@ -24,16 +24,16 @@ LEYDEN_INLINE float sum_lanes(F v) { return vaddvq_f32((float32x4_t)v); }
 
 LEYDEN_INLINE F load_f16(const uint16_t* p) { return (F)vcvt_f32_f16((float16x4_t)vld1_u16(p)); }
 
-LEYDEN_INLINE int16x4_t load_four(const void* p) {
+LEYDEN_INLINE uint8x8_t load_four(const void* p) {
   uint32_t bytes;
   std::memcpy(&bytes, p, sizeof bytes);
-  return vget_low_s16(vmovl_s8(vcreate_s8(bytes)));
+  return vcreate_u8(bytes);
 }
 
-LEYDEN_INLINE F load_i8(const int8_t* p) { return (F)vcvtq_f32_s32(vmovl_s16(load_four(p))); }
+LEYDEN_INLINE U load_u8(const uint8_t* p) { return (U)vmovl_u16(vget_low_u16(vmovl_u8(load_four(p)))); }
 
-LEYDEN_INLINE F load_e4m3(const uint8_t* p) {
-  return (F)vcvt_f32_f16((float16x4_t)vbic_s16(vshl_n_s16(load_four(p), 7), vdup_n_s16(0x4000)));
+LEYDEN_INLINE F load_i8(const int8_t* p) {
+  return (F)vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)load_four(p)))));
 }
 
 LEYDEN_INLINE void widen_e4m3(U codes, U* out) {

@@ -30,9 +30,7 @@ LEYDEN_INLINE F from_f16(U h) {
 
 LEYDEN_INLINE F load_f16(const uint16_t* p) { return from_f16(U{p[0], p[1], p[2], p[3]}); }
 
-// E4M3 numbers divided by 256: moved into a half's bit positions, they are just that.
-LEYDEN_INLINE F from_e4m3(U v) { return from_f16((v & 0x7F) << 7 | (v & 0x80) << 8); }
-LEYDEN_INLINE F load_e4m3(const uint8_t* p) { return from_e4m3(U{p[0], p[1], p[2], p[3]}); }
+LEYDEN_INLINE U load_u8(const uint8_t* p) { return U{p[0], p[1], p[2], p[3]}; }
 
 LEYDEN_INLINE F load_i8(const int8_t* p) { return __builtin_convertvector((I{p[0], p[1], p[2], p[3]}), F); }
 

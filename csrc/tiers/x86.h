@@ -15,6 +15,18 @@
 #undef _mm512_madd_epi16  // wrong in SIMDe 0.7
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 
+#if !defined(_mm512_cvtepu8_epi32)  // missing from SIMDe 0.7
+template <class Byte>
+simde__m512i widened(simde__m128i v) {
+  typedef Byte Bytes __attribute__((vector_size(16)));
+  typedef int32_t Words __attribute__((vector_size(64)));
+  return (simde__m512i)__builtin_convertvector((Bytes)v, Words);
+}
+#undef _mm512_cvtepi8_epi32
+#define _mm512_cvtepi8_epi32 widened<int8_t>
+#define _mm512_cvtepu8_epi32 widened<uint8_t>
+#endif
+
 #if !defined(_mm512_cvtph_ps)  // missing from SIMDe 0.7
 inline simde__m512 _mm512_cvtph_ps(simde__m256i v) {
   const auto low = (simde__m256i)simde_mm256_cvtph_ps(simde_mm256_castsi256_si128(v));

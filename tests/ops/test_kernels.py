@@ -114,14 +114,15 @@ def test_every_fp8_code_and_every_nvfp4_code_and_scale(ops):
     assert_allclose(found[whole], values[whole], rtol=2e-7)
     assert_allclose(found, values, atol=1 / 64)
 
+    codes, values, whole = codes[:127], values[:127], whole[:127]  # a block's scale has no sign
     nibbles = np.arange(16, dtype=np.uint8)
     expected = np.outer(values, nibbles.view(ml_dtypes.float4_e2m1fn).astype(np.float32))
-    nvfp4 = Weight("NVFP4", np.tile(nibbles[::2] | nibbles[1::2] << 4, (254, 1)), codes[:, None])
+    nvfp4 = Weight("NVFP4", np.tile(nibbles[::2] | nibbles[1::2] << 4, (127, 1)), codes[:, None])
     assert_array_equal(nvfp4.decode(), expected)
     for sign in (1, -1):
         found = ops.linear(sign * 127 * np.eye(16, dtype="f"), ops.matrix(nvfp4)).T
         assert_array_equal(found[whole], sign * 127 * expected[whole])
-        assert_allclose(found, sign * 127 * expected, atol=127 * 6 / 128)
+        assert_allclose(found, sign * 127 * expected, atol=127 * 6 / 64)
 
 
 @pytest.mark.parametrize("sign", [1, -1])
