@@ -1,6 +1,5 @@
 """Memory for the outputs of ops. A fresh mapping for each large one would cost a fault for every page."""
 
-import math
 import mmap
 import weakref
 from collections import defaultdict
@@ -10,6 +9,7 @@ import numpy as np
 
 from leyden.checkpoint.formats import Floats
 
+_FLOAT = np.dtype(np.float32)
 _LEAST, _MOST = 1 << 15, 1 << 24  # floats: the allocator reuses smaller blocks by itself, and larger ones are rare
 
 
@@ -26,12 +26,12 @@ class Buffers:
     def __init__(self) -> None:
         self._free: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
 
-    def floats(self, *shape: int) -> Floats:
+    def floats(self, rows: int, columns: int) -> Floats:
         """Uninitialised. Its memory is used again once the array and all views of it are gone."""
-        if not _LEAST <= (count := math.prod(shape)) <= _MOST:
-            return np.empty(shape, np.float32)
+        if not _LEAST <= (count := rows * columns) <= _MOST:
+            return np.empty((rows, columns), _FLOAT)
         size = 4 << (count - 1).bit_length()
         mapping = free.pop() if (free := self._free[size]) else anonymous(size, huge=True)
-        array: Floats = np.ndarray(shape, np.float32, mapping)
+        array: Floats = np.ndarray((rows, columns), _FLOAT, mapping)
         weakref.finalize(array, free.append, mapping)
         return array

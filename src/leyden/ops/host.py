@@ -22,17 +22,17 @@ class HostStore:
     """One anonymous mapping: the system commits a block's memory when it is first written."""
 
     def __init__(self, blocks: int, part_bytes: Sequence[int]) -> None:
-        self._edges = [0, *accumulate(part_bytes)]
-        self._size = self._edges[-1]
+        self._size = sum(part_bytes)
         try:
             self._mapping = anonymous(max(1, blocks * self._size), huge=self._size >= _HUGE_PAGES_FROM)
         except OSError as error:
             wanted = f"{blocks * self._size >> 20:,} MiB of address space"
             raise LeydenError(f"Cannot reserve {wanted} for the model's state: {error.strerror}.") from None
-        self._blocks = np.ndarray((blocks, self._size), np.uint8, self._mapping)
+        whole = np.ndarray((blocks, self._size), np.uint8, self._mapping)
+        self._parts = [whole[:, begin:end] for begin, end in pairwise([0, *accumulate(part_bytes)])]
 
     def part(self, index: int) -> NDArray[np.uint8]:
-        return self._blocks[:, self._edges[index] : self._edges[index + 1]]
+        return self._parts[index]
 
     def copy(self, source: int, target: int) -> None:
         self.write(target, self.read(source))
