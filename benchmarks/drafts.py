@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.materials import SMOLLM_360M, Materials
 from benchmarks.paired import Lane, race
-from benchmarks.servers import read_through
+from benchmarks.servers import resident
 from benchmarks.timing import random_ids, spread
 from leyden.chat.conversation import Conversation
 from leyden.chat.prompts import Prompter
@@ -53,7 +53,7 @@ def _step_costs(folder: Path, threads: int) -> bool:
         engine.submit(_requests(1, 1000)[0])
         engine.step()
         engine.step()
-    for _ in range(24):
+    for _ in range(40):
         for length, engine in engines.items():
             drafting.clear()
             time.sleep(0.003)
@@ -88,8 +88,8 @@ def _against_off(name: str, folder: Path, threads: int, requests: list[Request])
 
 def compare(materials: Materials, threads: int) -> bool:
     full, small = materials.checkpoint("full"), find_model(SMOLLM_360M)
-    read_through(full)
-    holds = [_step_costs(full, threads)]
+    with resident(full):
+        holds = [_step_costs(full, threads)]
     print("\n| Task | Tokens | Off, tokens/s | Auto | Ratio | Drafts accepted |\n|---|---|---|---|---|---|")
     for name, requests in ("full, 1 stream", _requests(1, 256)), ("full, 16 streams", _requests(16, 40)):
         holds.append(_against_off(name, full, threads, requests) >= 1 - MOST_LOSS)

@@ -35,7 +35,7 @@ class Lane:
 
 
 def race(*lanes: Lane) -> None:
-    """The one that has written least goes next, for a few steps, since the other's threads take a while to sleep."""
+    """The one that has written least goes next, for at least 0.1 s: the other's threads take a while to sleep."""
     for lane in lanes:
         while lane.engine.warm():
             pass
@@ -44,6 +44,6 @@ def race(*lanes: Lane) -> None:
     while busy := [lane for lane in lanes if lane.engine.busy]:
         lane = min(busy, key=lambda lane: lane.tokens)
         time.sleep(0.003)
-        for _ in range(4):
-            if lane.engine.busy:
-                lane.step()
+        until = time.perf_counter() + 0.1
+        while lane.engine.busy and time.perf_counter() < until:
+            lane.step()

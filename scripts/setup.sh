@@ -50,7 +50,7 @@ dev_environment() {
   if ! current "$root/.venv-dev" pyproject.toml CMakeLists.txt csrc; then
     make_venv
     install 'pip>=25.1'
-    install --group "$root/pyproject.toml:dev"
+    install --no-compile --group "$root/pyproject.toml:dev"
     PATH=$venv/bin:$PATH install --no-build-isolation -Cbuild-dir="$root/build/dev" --editable "$root"
     echo "$root $stamp" >"$venv/stamp"
   fi
