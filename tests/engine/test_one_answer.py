@@ -138,6 +138,12 @@ def test_the_predictors_own_state_is_cached_and_restored_to_the_bit(hybrid, tmp_
     guesses(warm := Engine(hybrid, options), range(2, 100))  # another token follows the shared start
     assert guesses(Engine(hybrid, options), prompt) == guesses(warm, prompt) == (70, expected)
 
+    idle = Engine(hybrid, EngineOptions())  # a reply through which the predictor only lags behind
+    idle.speculation.drafters[-1].chances = lambda job: []
+    reply = alone(idle, Request(0, prompt, Sampling(seed=0, max_tokens=45, ignore_eos=True)))
+    idle.speculation._length, longer = 2, [*prompt, *(output.id for output in reply), 9]
+    assert guesses(idle, longer) == (len(prompt) + 44, guesses(Engine(hybrid, EngineOptions(speculate=2)), longer)[1])
+
 
 def test_state_saved_from_other_weights_or_kernels_is_not_used(hybrid, tmp_path):
     folder = shutil.copytree(hybrid, tmp_path / "model")

@@ -1,7 +1,7 @@
 """Sources of draft tokens. A draft is only ever compared with the token that the model picks, so it may be anything."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate, cycle, islice
 from operator import mul
@@ -11,8 +11,9 @@ import numpy as np
 
 from leyden.engine.job import Job
 from leyden.engine.runner import Runner
+from leyden.engine.scheduler import Sequence
 from leyden.models.base import Predictor
-from leyden.ops.backend import Batch, Segment, Tensor
+from leyden.ops.backend import Segment, Tensor
 
 
 class Drafter(ABC):
@@ -20,8 +21,11 @@ class Drafter(ABC):
 
     costly = False  # drafting takes a noticeable time, in proportion to the longest draft
 
-    def observe(self, tokens: Sequence[int], hidden: Tensor, batch: Batch) -> None:  # noqa: B027
-        """Sees the hidden rows of every step, prompts included."""
+    def observe(self, hidden: Tensor, rows: Mapping[Sequence, range]) -> None:  # noqa: B027
+        """Sees the hidden rows by which each sequence is about to advance, prompts included."""
+
+    def settle(self, *sequences: Sequence) -> None:  # noqa: B027
+        """Brings its state up to date with what it has seen, before that is cached or given up."""
 
     @abstractmethod
     def chances(self, job: Job) -> list[float]:
@@ -126,14 +130,30 @@ class MultiToken(Drafter):
     """The checkpoint's own predictor, fed its own guesses."""
 
     costly = True
+    _LAG = 32  # rows that may wait, so that while it does not draft its weights are seldom read
     _RECENT = 2048  # tokens, whose rare ids stay on the head's shortlist
 
     def __init__(self, runner: Runner, predictor: Predictor) -> None:
         self._runner, self._predictor, self._rate = runner, predictor, Rate(0.75)
+        self._pending: dict[Sequence, list[tuple[range, Tensor]]] = {}  # positions, and their hidden rows
 
-    def observe(self, tokens: Sequence[int], hidden: Tensor, batch: Batch) -> None:
-        self._predictor.remember(tokens, hidden, self._runner.state, batch)
+    def observe(self, hidden: Tensor, rows: Mapping[Sequence, range]) -> None:
+        for sequence, own in rows.items():
+            positions = range(sequence.computed, sequence.computed + len(own))
+            self._pending.setdefault(sequence, []).append((positions, self._runner.ops.take(hidden, own)))
+        self.settle(*(s for s in rows if self._pending[s][-1][0].stop - self._pending[s][0][0].start >= self._LAG))
         self._rate.fade(0.995)  # so that after a bad run it is tried again
+
+    def settle(self, *sequences: Sequence) -> None:
+        ops, segments, tokens, hidden = self._runner.ops, [], [], []
+        for sequence in sequences:
+            if parts := self._pending.pop(sequence, None):
+                start, stop = parts[0][0].start, parts[-1][0].stop
+                segments.append(Segment(stop - start, start, sequence.slot, sequence.pages))
+                tokens += sequence.tokens[start:stop]
+                hidden += [rows for _, rows in parts]
+        if segments:
+            self._predictor.remember(tokens, ops.stack(hidden), self._runner.state, ops.batch(segments))
 
     def chances(self, job: Job) -> list[float]:
         return [self._rate.value**depth for depth in range(1, 8)]
@@ -141,6 +161,7 @@ class MultiToken(Drafter):
     def draft(self, wishes: Mapping[Job, int]) -> dict[Job, list[int]]:
         ops, jobs, hidden = self._runner.ops, list(wishes), None
         drafts: dict[Job, list[int]] = {job: [] for job in jobs}
+        self.settle(*(job.sequence for job in jobs))
         seen = set[int]().union(*(job.sequence.tokens[-self._RECENT :] for job in jobs))
         while jobs:
             tokens = [(drafts[job] or job.sequence.tokens)[-1] for job in jobs]

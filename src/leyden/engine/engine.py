@@ -122,7 +122,6 @@ class Engine:
             tokens += sequence.tokens[sequence.computed : sequence.computed + count] + guessed
         batch = runner.ops.batch(segments)
         hidden = runner.forward(tokens, batch)
-        self.speculation.observe(tokens, hidden, batch)
         logits = runner.logits(hidden, [row for some in rows.values() for row in some])
         if len(tokens) >= LOOK_AHEAD[1]:
             self._seconds_a_token = max(time.monotonic() - began, 1e-6) / len(tokens)
@@ -139,9 +138,11 @@ class Engine:
         accepted = {sequence: len(some) - 1 for sequence, some in outputs.items()}
         runner.ops.commit(batch, [accepted.get(sequence, 0) for sequence, _ in plan])
         self.speculation.learn(accepted, time.monotonic() - began)
-        for sequence, count in plan:
-            self._computed_tokens += (kept := count + accepted.get(sequence, 0))
-            self._scheduler.advance(sequence, kept)
+        kept = {sequence: range(span.start, span.stop + accepted.get(sequence, 0)) for sequence, span in spans.items()}
+        self.speculation.observe(hidden, kept)
+        for sequence, span in kept.items():
+            self._computed_tokens += len(span)
+            self._scheduler.advance(sequence, len(span))
         for sequence, (*_, last) in outputs.items():
             if isinstance(last, Failure) or last.finish:
                 self._end(sequence, keep=not isinstance(last, Failure) or last.requests_fault)

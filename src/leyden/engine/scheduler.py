@@ -1,6 +1,7 @@
 """Which tokens go into each step. There are no phases, only tokens computed and tokens wanted."""
 
 from collections import deque
+from collections.abc import Callable
 from collections.abc import Sequence as Listing
 from dataclasses import dataclass, field
 
@@ -53,6 +54,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first: either requests, or one look-ahead
         self.look_aheads: deque[Sequence] = deque(maxlen=MOST_LOOK_AHEADS)
         self.preemptions = 0
+        self.settle: Callable[[Sequence], None] = lambda _: None  # before a sequence's state is kept or given up
 
     def add(self, sequence: Sequence) -> None:
         if self.running and self.running[0].guesses:
@@ -76,6 +78,7 @@ class Scheduler:
             self.waiting.remove(sequence)
             return
         self.running.remove(sequence)
+        self.settle(sequence)
         if keep:
             self._keep(sequence, last_use=True)
         self._memory.pages.release(sequence.pages)
@@ -145,6 +148,7 @@ class Scheduler:
         return min(ahead, default=len(sequence.tokens)) - sequence.computed
 
     def _keep(self, sequence: Sequence, last_use: bool = False) -> None:
+        self.settle(sequence)
         key = sequence.key[: sequence.computed * ID_BYTES]
         self._cache.keep(sequence.salt, key, sequence.pages, sequence.slot, last_use=last_use)
 

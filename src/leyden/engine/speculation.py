@@ -11,16 +11,17 @@ from leyden.engine.drafters import Drafter, Forced, Lookup, MultiToken
 from leyden.engine.job import Job
 from leyden.engine.runner import Runner
 from leyden.engine.scheduler import Scheduler, Sequence
-from leyden.ops.backend import Batch, Tensor
+from leyden.ops.backend import Tensor
 
 _LEAST_CHANCE = 0.08
 
 
 class Speculation:
-    """A step calls `propose`, `observe` and `learn` in turn. `length` is None if it is to be chosen."""
+    """A step calls `propose`, `learn` and `observe` in turn. `length` is None if it is to be chosen."""
 
     def __init__(self, runner: Runner, scheduler: Scheduler, length: int | None) -> None:
         self._scheduler, self._length = scheduler, length
+        scheduler.settle = self._settle
         self.drafters: list[Drafter] = [Forced(), Lookup()]  # a fixed length uses the last
         if runner.predictor:
             self.drafters.append(MultiToken(runner, runner.predictor))
@@ -56,9 +57,13 @@ class Speculation:
                     drafter.learn(1, 0)
         return {sequence: tokens for sequence, (_, tokens) in self._open.items()}
 
-    def observe(self, tokens: Listing[int], hidden: Tensor, batch: Batch) -> None:
+    def observe(self, hidden: Tensor, rows: Mapping[Sequence, range]) -> None:
         for drafter in self.drafters:
-            drafter.observe(tokens, hidden, batch)
+            drafter.observe(hidden, rows)
+
+    def _settle(self, sequence: Sequence) -> None:
+        for drafter in self.drafters:
+            drafter.settle(sequence)
 
     def learn(self, accepted: Mapping[Sequence, int], seconds: float) -> None:
         drafted = sum(len(tokens) for _, tokens in self._open.values())

@@ -43,7 +43,7 @@ class Predictor(Protocol):
     """A small model beside the main one. From a token and the hidden row before it, it guesses the token's own."""
 
     def remember(self, tokens: Sequence[int], hidden: Tensor, state: State, batch: Batch) -> None:
-        """Follows the main model's step."""
+        """Takes in tokens that the main model has computed, with their hidden rows."""
 
     def forward(self, tokens: Sequence[int], before: Tensor | None, state: State, batch: Batch) -> Tensor:
         """For one token a sequence. Without `before`, it goes on from the main model's last row."""

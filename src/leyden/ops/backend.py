@@ -90,6 +90,9 @@ class Backend(Protocol):
     def join(self, x: Tensor, y: Tensor) -> Tensor:
         """Side by side."""
 
+    def stack(self, parts: Sequence[Tensor]) -> Tensor:
+        """One under another."""
+
     def take(self, x: Tensor, rows: Sequence[int]) -> Tensor: ...
 
     def fetch(self, x: Tensor) -> Floats: ...

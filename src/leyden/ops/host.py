@@ -113,6 +113,9 @@ class HostOps(ABC):
     def join(self, x: Floats, y: Floats) -> Floats:
         return np.concatenate([x, y], axis=1)
 
+    def stack(self, parts: Sequence[Floats]) -> Floats:
+        return np.concatenate(parts)
+
     def take(self, x: Floats, rows: Sequence[int]) -> Floats:
         return x[np.asarray(rows, np.intp)]
 
