@@ -76,7 +76,7 @@ def server(folder, log, *flags):
     finally:
         process.terminate()
         process.wait(90)
-    assert "Traceback" not in log.read_text()
+    assert not re.search("Traceback|nanobind: leaked", log.read_text())
 
 
 def events(lines):

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 from collections.abc import Sequence as Listing
+from functools import partial
 from itertools import accumulate
 
 from leyden.engine.costs import StepCosts, best_count
@@ -16,15 +17,20 @@ from leyden.ops.backend import Tensor
 _LEAST_CHANCE = 0.08
 
 
+def _settle(drafters: list[Drafter], sequence: Sequence) -> None:
+    for drafter in drafters:
+        drafter.settle(sequence)
+
+
 class Speculation:
     """A step calls `propose`, `learn` and `observe` in turn. `length` is None if it is to be chosen."""
 
     def __init__(self, runner: Runner, scheduler: Scheduler, length: int | None) -> None:
         self._scheduler, self._length = scheduler, length
-        scheduler.settle = self._settle
         self.drafters: list[Drafter] = [Forced(), Lookup()]  # a fixed length uses the last
         if runner.predictor:
             self.drafters.append(MultiToken(runner, runner.predictor))
+        scheduler.settle = partial(_settle, self.drafters)  # not a method: a cycle would keep the model alive
         self._costs: dict[int, StepCosts] = {}
         self._timed: StepCosts | None = None
         self._company: set[int] = set()
@@ -60,10 +66,6 @@ class Speculation:
     def observe(self, hidden: Tensor, rows: Mapping[Sequence, range]) -> None:
         for drafter in self.drafters:
             drafter.observe(hidden, rows)
-
-    def _settle(self, sequence: Sequence) -> None:
-        for drafter in self.drafters:
-            drafter.settle(sequence)
 
     def learn(self, accepted: Mapping[Sequence, int], seconds: float) -> None:
         drafted = sum(len(tokens) for _, tokens in self._open.values())
