@@ -5,7 +5,7 @@ import random
 import psutil
 
 from benchmarks.materials import Materials
-from benchmarks.timing import random_ids
+from benchmarks.paired import random_ids
 from leyden.engine.engine import Engine
 from leyden.engine.types import EngineOptions, Request, Sampling
 from leyden.ops.backend import PAGE_TOKENS

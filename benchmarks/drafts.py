@@ -10,9 +10,9 @@ import time
 from pathlib import Path
 
 from benchmarks.materials import SMOLLM_360M, Materials
-from benchmarks.paired import Lane, race
-from benchmarks.servers import resident
-from benchmarks.timing import random_ids, spread
+from benchmarks.paired import Lane, race, random_ids
+from benchmarks.residence import resident
+from benchmarks.tables import spread
 from leyden.chat.conversation import Conversation
 from leyden.chat.prompts import Prompter
 from leyden.engine.engine import Engine
@@ -21,6 +21,7 @@ from leyden.engine.types import EngineOptions, Request, Sampling
 
 PUBLISHED_TOKENS_A_STEP = {3: 2.87, 5: 3.42, 7: 3.69}  # NVIDIA's, for Lightning's MTP
 MOST_VERIFY, MOST_DRAFT, LEAST_COPY_GAIN, MOST_LOSS = 2.2, 0.4, 2, 0.03
+ROUNDS = 3
 
 
 def _engine(folder: Path, threads: int, speculate: int | str) -> Engine:
@@ -76,21 +77,26 @@ def _step_costs(folder: Path, threads: int) -> bool:
 
 
 def _against_off(name: str, folder: Path, threads: int, requests: list[Request]) -> float:
-    off, auto = lanes = [Lane(_engine(folder, threads, setting), requests) for setting in ("off", "auto")]
-    race(*lanes)
-    if off.ids != auto.ids:
-        sys.exit(f"{name}: drafts changed the answer.")
-    load = auto.engine.load()
+    speeds, ratios = [], []
+    for round in range(ROUNDS):
+        off, auto = lanes = [Lane(_engine(folder, threads, setting), requests) for setting in ("off", "auto")]
+        race(*lanes[:: -1 if round % 2 else 1])
+        if off.ids != auto.ids:
+            sys.exit(f"{name}: drafts changed the answer.")
+        speeds.append(off.rate)
+        ratios.append(auto.rate / off.rate)
+        load = auto.engine.load()
+        del off, auto, lanes  # so that the next pair has their memory
     accepted = f"{load.accepted_tokens} of {load.draft_tokens}"
-    print(f"| {name} | {off.tokens} | {off.rate:.1f} | {auto.rate:.1f} | {auto.rate / off.rate:.3f} | {accepted} |")
-    return auto.rate / off.rate
+    print(f"| {name} | {spread(speeds)} | {spread(ratios, 3)} | {accepted} |", flush=True)
+    return statistics.median(ratios)
 
 
 def compare(materials: Materials, threads: int) -> bool:
     full, small = materials.checkpoint("full"), find_model(SMOLLM_360M)
     with resident(full):
         holds = [_step_costs(full, threads)]
-    print("\n| Task | Tokens | Off, tokens/s | Auto | Ratio | Drafts accepted |\n|---|---|---|---|---|---|")
+    print("\n| Task | Off, tokens/s | Auto against off | Drafts accepted |\n|---|---|---|---|")
     for name, requests in ("full, 1 stream", _requests(1, 256)), ("full, 16 streams", _requests(16, 40)):
         holds.append(_against_off(name, full, threads, requests) >= 1 - MOST_LOSS)
 

@@ -55,6 +55,14 @@ class Materials:
     def program(self, name: str) -> Path:
         return self.peer() / "build/bin" / name
 
+    def aiperf(self) -> Path:
+        """In an environment of its own, since it has 49 dependencies."""
+        program = self.folder / "aiperf/bin/aiperf"
+        if not program.exists():
+            self._run([sys.executable, "-m", "venv", program.parents[1]])
+            self._run([program.with_name("pip"), "install", "--no-compile", "aiperf==0.13.*"])
+        return program
+
     def roofline(self) -> Path:
         flags = ["-O3", "-march=native", "-fopenmp"]
         (self.folder / "roofline").unlink(missing_ok=True)  # it must be built for this CPU

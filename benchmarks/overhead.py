@@ -1,44 +1,43 @@
 """What a turn costs outside the model as its history grows: HTTP, parsing, rendering, tokenising and look-up."""
 
-import json
 import random
 import statistics
-import time
 
 from benchmarks.agent import prose, session
+from benchmarks.arms import OURS, leyden, measure, write_trace
 from benchmarks.materials import Materials
-from benchmarks.servers import leyden_command, running
+from benchmarks.tables import spread
+from leyden.chat.conversation import Conversation
+from leyden.chat.prompts import Prompter
+from leyden.lab.workloads import Trace
 
-LENGTHS = (12_500, 25_000, 50_000, 100_000)
-MOST_SECONDS = 0.1
+LENGTHS, TURNS = (12_500, 25_000, 50_000, 100_000), 7
+MOST_MS = 100
+_CALL = {"id": "call", "type": "function", "function": {"name": "search", "arguments": '{"query": "a"}'}}
 
 
 def compare(materials: Materials, threads: int) -> bool:
     """On the parrot, which has Lightning's tokenizer and template, and can read 100,000 tokens in a minute or two."""
-    rng, body = random.Random(0), session()[-1].body | {"max_tokens": 1}
-    body["chat_template_kwargs"] = {"truncate_history_thinking": False}  # or a look-ahead's step would be timed too
-    messages = body["messages"]
-    with running(leyden_command(materials.checkpoint("parrot"), threads), materials.folder / "server.log") as server:
+    checkpoint, rng, body = materials.checkpoint("parrot"), random.Random(0), session()[-1].body
+    kept = {"chat_template_kwargs": {"truncate_history_thinking": False}}  # or a look-ahead's step would be timed too
+    prompter, messages, lines = Prompter(checkpoint), body["messages"], []
 
-        def turn(steps: int) -> tuple[float, int]:
-            for _ in range(steps):
-                call = {"id": "call", "type": "function", "function": {"name": "search", "arguments": '{"query": "a"}'}}
-                messages.append({"role": "assistant", "reasoning_content": prose(rng, 40), "tool_calls": [call]})
-                messages.append({"role": "tool", "tool_call_id": "call", "content": prose(rng, 200)})
-            content = json.dumps(body)
-            start = time.perf_counter()
-            answer = server.client.post("/v1/chat/completions", content=content).raise_for_status().json()
-            return time.perf_counter() - start - answer["timings"]["prompt_ms"] / 1000, answer["usage"]["prompt_tokens"]
+    def step() -> None:
+        messages.append({"role": "assistant", "reasoning_content": prose(rng, 40), "tool_calls": [_CALL]})
+        messages.append({"role": "tool", "tool_call_id": "call", "content": prose(rng, 200)})
 
-        print("\n| History, tokens | Messages | Outside the model, ms: median (range) |\n|---|---|---|")
-        tokens = turn(1)[1]
-        for length in LENGTHS:
-            while tokens < length:
-                tokens = turn(1 + (length - tokens) // 500)[1]
-            seconds = []
-            for _ in range(7):
-                time.sleep(0.5)
-                seconds.append(turn(1)[0])
-            spread = f"{1000 * min(seconds):.0f} to {1000 * max(seconds):.0f}"
-            print(f"| {tokens:,} | {len(messages)} | {1000 * statistics.median(seconds):.0f} ({spread}) |")
-    return statistics.median(seconds) < MOST_SECONDS
+    for length in LENGTHS:
+        while len(prompter.chat(Conversation.parse(**body, **kept)).ids) < length:
+            step()
+        for _ in range(1 + TURNS):  # the first reads the history
+            lines.append(body | {"messages": list(messages), "output_length": 1, "delay": 500, "extra": kept})
+            step()
+    trace = Trace(name="history", file=write_trace(materials.folder / "history.jsonl", lines))
+    (cell,) = measure(materials, "Overhead", [leyden(checkpoint, threads)], [trace], 1).cells(OURS, "history")
+
+    print("\n| History, tokens | Outside the model, ms: median (range) |\n|---|---|")
+    for start in range(0, len(lines), 1 + TURNS):
+        first, *turns = cell.requests[start : start + 1 + TURNS]
+        outside = [request.ttft_ms - request.server_timings["prompt_ms"] for request in turns]
+        print(f"| {first.prompt_tokens:,} | {spread(outside, 0)} |")
+    return statistics.median(outside) < MOST_MS

@@ -1,5 +1,6 @@
 """Engines in this process that take steps in turn, so that a noisy machine treats them alike."""
 
+import random
 import sys
 import time
 from collections.abc import Sequence
@@ -7,6 +8,10 @@ from dataclasses import dataclass, field
 
 from leyden.engine.engine import Engine
 from leyden.engine.types import Failure, Request
+
+
+def random_ids(rng: random.Random, count: int) -> list[int]:
+    return [rng.randrange(1000, 49152) for _ in range(count)]
 
 
 @dataclass

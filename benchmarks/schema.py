@@ -3,9 +3,8 @@
 import random
 
 from benchmarks.materials import Materials
-from benchmarks.paired import Lane, race
-from benchmarks.servers import read_through
-from benchmarks.timing import random_ids
+from benchmarks.paired import Lane, race, random_ids
+from benchmarks.residence import read_through
 from leyden.chat.grammar import answer_grammar
 from leyden.chat.structure import Structure
 from leyden.engine.engine import Engine

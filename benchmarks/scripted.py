@@ -1,6 +1,6 @@
 """The `leyden` command with an engine that says what a script tells it to, since random weights write noise.
 
-LEYDEN_BENCH_SCRIPT names a JSON list of replies, as token ids. A request's seed chooses its reply.
+LEYDEN_BENCH_SCRIPT names a JSON object of replies, as token ids, by the seed of the request that gets each.
 Everything else is real: the model runs, a token is sampled, and only then is it replaced.
 """
 
@@ -19,11 +19,10 @@ REPLIES = json.loads(Path(os.environ["LEYDEN_BENCH_SCRIPT"]).read_text())
 class ScriptedSampler(Sampler):
     def __init__(self, sampling, *others):
         super().__init__(sampling, *others)
-        self._script = iter(REPLIES[sampling.seed])
+        self._script = iter(REPLIES.get(str(sampling.seed), ()))
 
     def draw(self, *arguments):
-        super().draw(*arguments)
-        return next(self._script)
+        return next(self._script, super().draw(*arguments))
 
 
 if sys.argv[1] == "serve":

@@ -1,27 +1,22 @@
 """Prefill and decode through HTTP: Leyden, llama.cpp, and what the machine could do."""
 
 import os
-import random
-import statistics
 import subprocess
-import sys
-import time
-from collections import defaultdict
-from contextlib import nullcontext
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from statistics import median
 
+from pydantic import Field
+
+from benchmarks.arms import NO_CACHE_OR_DRAFTS, OURS, PEER_NO_CACHE, THEIRS, Contender, leyden, measure, peer
 from benchmarks.materials import SMOLLM_360M, Materials
-from benchmarks.servers import Server, leyden_command, peer_command, read_through, resident, running
-from benchmarks.timing import (
-    NO_CACHE_OR_DRAFTS,
-    PEER_NO_CACHE,
-    compared,
-    completion,
-    decode_rate,
-    header,
-    prefill_rate,
-    spread,
-)  # fmt: skip
+from benchmarks.tables import compared, header, spread
 from leyden.engine.runner import find_model
+from leyden.lab.arms import Started
+from leyden.lab.measures import DECODE, PREFILL, Measure
+from leyden.lab.report.study import Study
+from leyden.lab.workloads import Depth, Sweep
 from leyden.ops import _kernels
 
 PROMPT_TOKENS, REPLY_TOKENS, STREAMS, STREAM_TOKENS = 1024, 256, 16, 32
@@ -29,89 +24,81 @@ PREFILL_TARGET, DECODE_TARGET = 3 if _kernels.tiers()[0] == "avx512" else 2.5, 1
 LEAST_BANDWIDTH_SHARE, MOST_OUTSIDE_SHARE, MOST_PRIVATE_GIB = 0.8, 0.03, 3
 # What one token costs on Lightning NVFP4: (GB read in decode, GMAC in a prompt).
 _COSTS = {"slice": (0.585, 0.499), "full": (2.44, 2.88)}
-Samples = defaultdict[str, list[float]]
+COLD = {"api": "completions", "warmup": 0}  # nothing warms a server up but its first token
 
 
-def ceilings(materials: Materials, threads: int) -> dict[str, float]:
-    environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
-    report = subprocess.run([materials.roofline()], env=environment, capture_output=True, text=True, check=True).stdout
-    return {line.split()[0]: float(line.split()[1]) for line in report.splitlines()}
+class Probed(Contender):
+    """The machine's ceilings are taken just after each of its runs."""
+
+    probe: Path
+    threads: int
+    ceilings: list[dict[str, float]] = Field([])
+
+    @asynccontextmanager
+    async def start(self, log: Path) -> AsyncIterator[Started]:
+        async with super().start(log) as server:
+            yield server
+        report = subprocess.check_output(
+            [self.probe], env=os.environ | {"OMP_NUM_THREADS": str(self.threads)}, text=True
+        )
+        self.ceilings.append({line.split()[0]: float(line.split()[1]) for line in report.splitlines()})
 
 
-def _measure(server: Server, samples: Samples, seed: int, ours: bool) -> None:
-    """Nothing warms a server up but its first token."""
-    rng = random.Random(seed)
-    completion(server, [1000], 1)
-    samples["start"].append(time.perf_counter() - server.started)
-    faults = server.major_faults()
-    samples["prefill"].append(prefill_rate(server, rng, PROMPT_TOKENS))
-    before = server.metric("leyden:kernel_seconds_total") if ours else 0
-    samples["decode"].append(rate := decode_rate(server, rng, REPLY_TOKENS))
-    if ours:
-        samples["outside"].append(1 - (server.metric("leyden:kernel_seconds_total") - before) * rate / REPLY_TOKENS)
-    samples["streams"].append(decode_rate(server, rng, STREAM_TOKENS, STREAMS))
-    samples["faults"].append(server.major_faults() - faults)
-    samples["private"].append(server.peak_private_bytes / 2**30)
+def both(study: Study, cell: str, figure: Measure, times: int = 1) -> list[list[float]]:
+    return [[times * value for value in study.values(arm, cell, figure)] for arm in (OURS, THEIRS)]
 
 
 def lightning(materials: Materials, threads: int, size: str, rounds: int) -> bool:
-    checkpoint, gguf = materials.checkpoint(size), materials.q4_0(size)
-    peer = peer_command(materials.program("llama-server"), gguf, threads)
-    ours, theirs, machine = Samples(list), Samples(list), Samples(list)
-    contenders = [
-        (ours, checkpoint, leyden_command(checkpoint, threads, *NO_CACHE_OR_DRAFTS)),
-        (theirs, gguf, [*peer, *PEER_NO_CACHE, *f"--ctx-size 32768 --parallel {STREAMS} --ubatch-size 1024".split()]),
+    own = dict(leyden(materials.checkpoint(size), threads, NO_CACHE_OR_DRAFTS))
+    ours = Probed(**own, probe=materials.roofline(), threads=threads)
+    flags = f"{PEER_NO_CACHE} --ctx-size 32768 --parallel {STREAMS} --ubatch-size 1024"
+    theirs = peer(materials, materials.q4_0(size), threads, flags)
+    workloads = [
+        Depth(name="prefill", depths=0, requests=1, prompt_tokens=PROMPT_TOKENS, output_tokens=4, **COLD),
+        Sweep(name="streams", concurrency=STREAMS, waves=1, prompt_tokens=1, output_tokens=STREAM_TOKENS, **COLD),
+        Depth(name="decode", depths=0, requests=1, prompt_tokens=1, output_tokens=REPLY_TOKENS, **COLD),
     ]
-    for round in range(rounds):  # only one fits in memory, so they take turns: A B, B A, ...
-        for samples, files, command in contenders[:: -1 if round % 2 else 1]:
-            cached = resident(files) if samples is ours else nullcontext(read_through(files))  # the peer makes a copy
-            with cached, running(command, materials.folder / "server.log") as server:
-                _measure(server, samples, round, samples is ours)
-            print(f"Round {round + 1}, {files.name}:", {k: f"{v[-1]:.3g}" for k, v in samples.items()}, file=sys.stderr)
-            for name, value in ceilings(materials, threads).items() if samples is ours else ():
-                machine[name].append(value)
+    study = measure(materials, f"{size}, NVFP4 against Q4_0, {threads} threads", [ours, theirs], workloads, rounds)
+    prefill, streams, decode = study.evidence.cells
+    starts = [list(study.evidence.starts[arm].values()) for arm in (OURS, THEIRS)]
 
-    header(f"{size}, NVFP4 against Q4_0, {threads} threads")
+    header(study.title)
     holds = [
-        compared(f"Prefill of {PROMPT_TOKENS:,} tokens, tokens/s", ours["prefill"], theirs["prefill"], PREFILL_TARGET),
-        compared(f"Decode of {REPLY_TOKENS} tokens, tokens/s", ours["decode"], theirs["decode"], DECODE_TARGET),
-        compared(f"Decode of {STREAMS} streams, tokens/s", ours["streams"], theirs["streams"], 2),
-        compared("Start to first token, s", ours["start"], theirs["start"], 6, less=True),
+        compared(f"Prefill of {PROMPT_TOKENS:,} tokens, tokens/s", *both(study, prefill, PREFILL), PREFILL_TARGET),
+        compared(f"Decode of {REPLY_TOKENS} tokens, tokens/s", *both(study, decode, DECODE), DECODE_TARGET),
+        compared(f"Decode of {STREAMS} streams, tokens/s", *both(study, streams, DECODE, STREAMS), 2),
+        compared("Start to first token, s", *([run.cold_start_s for run in runs] for runs in starts), 6, less=True),
     ]
-    gigabytes, gmac = _COSTS[size]
-    shares = [100 * rate * gigabytes / read for rate, read in zip(ours["decode"], machine["read"], strict=True)]
-    outside = [100 * share for share in ours["outside"]]
+    (gigabytes, gmac), ceilings = _COSTS[size], ours.ceilings[1 : 1 + rounds]  # the first run was the guard
+    rates = study.values(OURS, decode, DECODE)
+    shares = [100 * rate * gigabytes / machine["read"] for rate, machine in zip(rates, ceilings, strict=True)]
+    outside = [
+        100 - 1e5 * cell.counters["leyden:kernel_seconds_total"] / cell.requests[0].latency_ms
+        for cell in study.cells(OURS, decode)
+    ]
+    private = [max(run.peak_private_bytes for run in runs) / 2**30 for runs in starts]
     print(f"| Decode, % of read bandwidth | {spread(shares)} | | | {LEAST_BANDWIDTH_SHARE:.0%} |")
     print(f"| Python, sampling and HTTP, % of decode | {spread(outside)} | | | under {MOST_OUTSIDE_SHARE:.0%} |")
-    private = " | ".join(f"{max(samples['private']):.2f}" for samples in (ours, theirs))
-    print(f"| GiB besides mapped files | {private} | | {MOST_PRIVATE_GIB} |")
-    print(f"| Major page faults while timed | {spread(ours['faults'], 0)} | {spread(theirs['faults'], 0)} | | |")
-    read, int8 = (statistics.median(machine[name]) for name in ("read", "int8"))
-    print(f"\nCeilings: {spread(machine['read'])} GB/s and {spread(machine['int8'], 0)} int8 GMAC/s,", end=" ")
-    print(f"or {read / gigabytes:.1f} tokens/s of decode and {int8 / gmac:.0f} of prefill.")
-    holds += [statistics.median(shares) >= 100 * LEAST_BANDWIDTH_SHARE, max(ours["private"]) <= MOST_PRIVATE_GIB]
-    return all(holds) and statistics.median(ours["outside"]) < MOST_OUTSIDE_SHARE
+    print(f"| GiB besides mapped files | {private[0]:.2f} | {private[1]:.2f} | | {MOST_PRIVATE_GIB} |")
+    print(
+        f"| Major page faults, start included | {spread(ours.major_faults, 0)} | {spread(theirs.major_faults, 0)} | | |"
+    )
+    read, int8 = ([machine[name] for machine in ceilings] for name in ("read", "int8"))
+    print(f"\nCeilings: {spread(read)} GB/s and {spread(int8, 0)} int8 GMAC/s, or", end=" ")
+    print(f"{median(read) / gigabytes:.1f} tokens/s of decode and {median(int8) / gmac:.0f} of prefill.")
+    holds += [median(shares) >= 100 * LEAST_BANDWIDTH_SHARE, private[0] <= MOST_PRIVATE_GIB]
+    return all(holds) and median(outside) < 100 * MOST_OUTSIDE_SHARE
 
 
 def smollm(materials: Materials, threads: int, rounds: int) -> bool:
-    """Real weights, BF16 on both sides. Both servers stay up, and take turns."""
-    peer = peer_command(materials.program("llama-server"), materials.converted(SMOLLM_360M, "bf16"), threads)
-    own = leyden_command(find_model(SMOLLM_360M), threads, *NO_CACHE_OR_DRAFTS)
-    ours, theirs = Samples(list), Samples(list)
-    with (
-        running(own, materials.folder / "server.log") as first,
-        running(
-            [*peer, *PEER_NO_CACHE, "--ctx-size", "4096", "--parallel", "1"], materials.folder / "peer.log"
-        ) as second,
-    ):
-        for round in range(2 * rounds):
-            for name, measure, tokens in (
-                ("prefill", prefill_rate, PROMPT_TOKENS),
-                ("decode", decode_rate, REPLY_TOKENS),
-            ):
-                for samples, server in [(ours, first), (theirs, second)][:: -1 if round % 2 else 1]:
-                    samples[name].append(measure(server, random.Random(round), tokens))
-    header(f"SmolLM2-360M, BF16, {threads} threads")
-    targets = {"prefill": 1.5, "decode": 1.0}
-    holds = [compared(f"{name.title()}, tokens/s", ours[name], theirs[name], least) for name, least in targets.items()]
-    return all(holds)
+    """Real weights, BF16 on both sides."""
+    ours = leyden(find_model(SMOLLM_360M), threads, NO_CACHE_OR_DRAFTS)
+    theirs = peer(
+        materials, materials.converted(SMOLLM_360M, "bf16"), threads, f"{PEER_NO_CACHE} --ctx-size 4096 --parallel 1"
+    )
+    workload = Depth(depths=0, requests=1, prompt_tokens=PROMPT_TOKENS, output_tokens=REPLY_TOKENS, **COLD)
+    study = measure(materials, f"SmolLM2-360M, BF16, {threads} threads", [ours, theirs], [workload], rounds)
+    (cell,) = study.evidence.cells
+    header(study.title)
+    holds = compared("Prefill, tokens/s", *both(study, cell, PREFILL), 1.5)
+    return compared("Decode, tokens/s", *both(study, cell, DECODE), 1.0) and holds

@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -68,3 +69,26 @@ def llama(tmp_path_factory):
     from tests.toys import write_llama
 
     return write_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def browser():
+    """Opens a file in headless Chromium. The page may ask for nothing else, and log no error."""
+    from playwright.sync_api import sync_playwright
+
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if not program:
+        unavailable("Chromium is not installed")
+    troubles = []
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program) as chromium:
+
+        def show(path):
+            page = chromium.new_page(viewport={"width": 1200, "height": 900})
+            page.on("request", lambda request: request.url.startswith(path.as_uri()) or troubles.append(request.url))
+            page.on("console", lambda message: troubles.append(message.text))
+            page.on("dialog", lambda dialog: (troubles.append(dialog.message), dialog.dismiss()))
+            page.goto(path.as_uri())
+            return page
+
+        yield show
+    assert troubles == []

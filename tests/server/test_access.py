@@ -5,8 +5,8 @@ import tomllib
 
 import pytest
 
-from leyden.cli.keys import read_or_create_key
 from leyden.errors import LeydenError
+from leyden.keys import read_or_create_key
 from tests.running import leyden, server
 
 PAGE = "https://page.example"

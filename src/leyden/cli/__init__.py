@@ -6,17 +6,24 @@ from typing import Annotated
 
 import typer
 
+from leyden.cli.bench import bench
 from leyden.cli.chat import chat
+from leyden.cli.check import check
+from leyden.cli.compare import compare
 from leyden.cli.connect import connect
 from leyden.cli.profile import profile
+from leyden.cli.record import record
+from leyden.cli.report import report
 from leyden.cli.serve import serve
 from leyden.errors import LeydenError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(chat)
-app.command()(serve)
-app.command()(connect)
-app.command()(profile)
+for panel, commands in {
+    "Engine": (chat, serve, connect, profile),
+    "Lab": (check, bench, record, compare, report),
+}.items():
+    for command in commands:
+        app.command(rich_help_panel=panel)(command)
 
 
 def _print_version(asked: bool) -> None:

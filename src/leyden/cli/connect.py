@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 
 import typer
 
-from leyden.cli.keys import read_key
 from leyden.errors import LeydenError
+from leyden.keys import read_key
 
 
 class Client(enum.StrEnum):

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from leyden.cli.keys import read_or_create_key
 from leyden.cli.options import MaxModelLen, Model, Speculate, Threads, size_option, speculation
+from leyden.keys import read_or_create_key
 
 
 def serve(

@@ -1,0 +1,148 @@
+"""leyden bench"""
+
+import json
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from leyden.cli.lab_options import (
+    RESULTS,
+    AsJson,
+    Extra,
+    KeyFile,
+    Output,
+    ServedModel,
+    Silence,
+    Url,
+    bars,
+    json_object,
+    listed,
+    run,
+    screen,
+)
+from leyden.errors import LeydenError
+
+if TYPE_CHECKING:
+    from leyden.lab.workloads import Workload
+
+_QUICK = ["depth", "sweep", "replay"]
+
+
+def _values(metavar: str, meaning: str) -> Any:
+    return typer.Option(metavar=metavar, help=meaning, show_default=False)
+
+
+def _workloads(names: list[str], settings: dict[str, Any]) -> list["Workload"]:
+    """Each takes the settings that it knows."""
+    from leyden.lab.settings import parse
+    from leyden.lab.workloads import KINDS
+
+    if unknown := [name for name in names if name not in KINDS]:
+        raise typer.BadParameter(f"{unknown[0]} is not one of {', '.join(KINDS)}.", param_hint="--workload")
+    if "trace" in names and "file" not in settings:
+        raise typer.BadParameter("trace needs --trace FILE.", param_hint="--workload")
+    known = {setting: None for name in names for setting in KINDS[name].model_fields}
+    if unused := [setting for setting in settings if setting not in known]:
+        raise LeydenError(f"{unused[0]} is not a setting of {' or '.join(names)}; there are {', '.join(known)}.")
+    return [parse(KINDS[n], {k: v for k, v in settings.items() if k in KINDS[n].model_fields}, n) for n in names]
+
+
+def bench(
+    url: Url,
+    workload: Annotated[
+        list[str] | None, typer.Option("--workload", "-w", metavar="KIND", help="depth, sweep, rate, replay or tau2.")
+    ] = None,
+    trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Replay this Mooncake JSONL.")] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Sizes that suit a laptop.")] = False,
+    prompt_tokens: Annotated[int | None, _values("N", "Of each prompt.")] = None,
+    output_tokens: Annotated[int | None, _values("N", "Of each reply.")] = None,
+    requests: Annotated[int | None, _values("N", "In each cell.")] = None,
+    depth: Annotated[list[str] | None, _values("N,...", "Tokens of context.")] = None,
+    concurrency: Annotated[list[str] | None, _values("N,...", "Streams at once.")] = None,
+    rate: Annotated[list[str] | None, _values("R,...", "Requests a second.")] = None,
+    more: Annotated[list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Any other setting.")] = None,
+    model: ServedModel = None,
+    api_key_file: KeyFile = None,
+    extra: Extra = None,
+    name: Annotated[str | None, typer.Option(help="What reports call this server.", show_default="its address")] = None,
+    gpus: Annotated[int, typer.Option(min=1, help="That the server uses, for the Pareto front.")] = 1,
+    processes: Annotated[
+        int | None, typer.Option(min=1, max=256, help="Of the client.", show_default="as needed")
+    ] = None,
+    silence: Silence = 3600,
+    output: Output = RESULTS,
+    as_json: AsJson = False,
+) -> None:
+    """Measure a server on a workload. Exits with 1 if a request fails."""
+    from leyden.client.http import Client
+    from leyden.client.runtime import identify
+    from leyden.client.target import base_url
+    from leyden.lab.arms import Arm
+    from leyden.lab.metrics import summary, warnings
+    from leyden.lab.records import Configuration, Run
+    from leyden.lab.report.study import alone
+    from leyden.lab.report.text import print_study
+    from leyden.lab.runs import Runner
+    from leyden.lab.settings import parse
+    from leyden.lab.stalls import stalls
+    from leyden.lab.store import Store
+
+    settings: dict[str, Any] = {"file": trace, "quick": quick or None, "requests": requests}
+    settings |= {"prompt_tokens": prompt_tokens, "output_tokens": output_tokens}
+    for setting, values in {"depths": listed(depth), "concurrency": listed(concurrency), "rates": listed(rate)}.items():
+        settings[setting] = values[0] if values and len(values) == 1 else values
+    for setting, _, text in (assignment.partition("=") for assignment in more or ()):
+        settings[setting := setting.strip().replace("-", "_")] = text
+        with suppress(ValueError, RecursionError):
+            settings[setting] = json.loads(text)
+    implied = ["trace"] * bool(trace) or ["depth"] * bool(depth) + ["sweep"] * bool(concurrency) + ["rate"] * bool(rate)
+    names = [*(listed(workload) or implied or (_QUICK if quick else ["depth"])), *["trace"] * bool(trace)]
+    workloads = _workloads(list(dict.fromkeys(names)), {k: v for k, v in settings.items() if v is not None})
+    address = base_url(url)
+    given = {"name": name or address.partition("://")[2][:100], "url": address, "model": model, "silence": silence}
+    arm = parse(
+        Arm, given | {"api_key_file": api_key_file, "extra": json_object(extra, "--extra"), "gpus": gpus}, "bench"
+    )
+    for chosen in workloads:
+        chosen.check(compared=False)
+    store = Store(output)
+
+    async def work() -> Run:
+        async with Client(arm.target(address)) as client:
+            await identify(client)  # a wrong address is not worth a record
+        with store.writing(), bars() as progress:
+            return await Runner(arm, store, workloads, progress=progress, processes=processes).run()
+
+    result = run(work())
+    study = alone([result], {result.configuration: store.get(Configuration, result.configuration)})
+    if as_json:
+        front = {cell: on for (_, cell), on in study.on_a_front().items()}
+        cells = [
+            {
+                "name": cell.name,
+                "workload": cell.workload,
+                **cell.point,
+                **summary(cell),
+                "pareto": front.get(cell.name),
+            }
+            | {"stalls": list(map(vars, stalls(cell))), "warnings": warnings(cell) + cell.notes}
+            for cell in result.cells
+        ]
+        head = {
+            "run": result.id,
+            "configuration": result.configuration,
+            "outcome": result.outcome,
+            "cause": result.cause,
+        }
+        print(json.dumps(head | summary(*result.cells) | {"cells": cells}, indent=2))
+    elif result.cells:
+        print_study(screen(), study, leave_out=("Runs", "Configurations"))
+    print(f"The record is {store.path(result.id)}.", file=sys.stderr)
+    failed = [request.error for cell in result.cells for request in cell.requests if request.error]
+    if result.cause or failed:
+        raise LeydenError(result.cause or f"{len(failed)} of the requests failed, the first with: {failed[0]}")
+    if all(cell.skipped for cell in result.cells):
+        raise LeydenError(f"Nothing was measured: {result.cells[0].skipped}. Try --quick.")

@@ -1,0 +1,144 @@
+"""Requests to one server. A failed generation is a reply with an error, since the lab records failures too."""
+
+import asyncio
+import json
+import os
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any, Self
+
+import aiohttp
+
+from leyden.client.events import MOST_EVENT_MIB, EventSplitter
+from leyden.client.reply import CHAT, COMPLETIONS, MESSAGES, Json, Reply, error_message
+from leyden.client.target import Target
+from leyden.errors import LeydenError
+
+_CONNECT_SECONDS, _QUESTION_SECONDS = 30, 60
+MALFORMED = (ValueError, TypeError, AttributeError, LookupError, RecursionError)
+
+
+class UnreachableError(LeydenError):
+    """Nothing answers at an address."""
+
+
+class Client:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        tracing = aiohttp.TraceConfig()
+        tracing.on_connection_reuseconn.append(_note_reuse)
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),  # a pool's limit would be a hidden queue
+            headers={"Content-Type": "application/json", "Accept-Encoding": "identity"}
+            | ({"Authorization": f"Bearer {target.key}"} if target.key else {}),
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=target.silence),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            trace_configs=[tracing],
+        )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def fetch(self, route: str, body: Json | None = None) -> tuple[int, str]:
+        """A quick GET, or a POST if there is a body."""
+        try:
+            async with asyncio.timeout(_QUESTION_SECONDS), await self._open(route, body) as response:
+                return response.status, await _text(response)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise UnreachableError(f"{self.target.url} does not answer: {describe(error)}.") from None
+
+    async def ask(self, route: str, body: Json | None = None) -> Any:
+        """The JSON at a route that the server may not have, or None."""
+        try:
+            status, text = await self.fetch(route, body)
+            return json.loads(text) if status == 200 else None
+        except (UnreachableError, ValueError, RecursionError):
+            return None
+
+    def full_body(self, body: Json) -> Json:
+        return body | {"model": self.target.model} | self.target.extra
+
+    async def generate(self, body: Json, route: str = CHAT, headers: Mapping[str, str] | None = None) -> Reply:
+        body = self.full_body(body) | {"stream": True}
+        if route in (CHAT, COMPLETIONS):
+            options = body.get("stream_options")
+            body["stream_options"] = (options if isinstance(options, dict) else {}) | {"include_usage": True}
+        elif route == MESSAGES:
+            headers = {"anthropic-version": "2023-06-01", **(headers or {})}
+        clock = asyncio.get_running_loop().time
+        reply = Reply(sent=clock())
+        try:
+            async with await self._open(route, body, headers) as response:
+                reply.status = response.status
+                await self._read(response, route, reply)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            reply.timed_out = isinstance(error, aiohttp.SocketTimeoutError)
+            reply.error = f"no byte came for {self.target.silence:g} s" if reply.timed_out else describe(error)
+        except MALFORMED as error:
+            reply.error = f"the stream is malformed: {error}"
+        if reply.error:
+            reply.error = (reply.error.replace(self.target.key, "[key]") if self.target.key else reply.error)[:400]
+        reply.ended = clock()
+        return reply
+
+    async def _open(
+        self, route: str, body: Json | None, headers: Mapping[str, str] | None = None
+    ) -> aiohttp.ClientResponse:
+        data = None if body is None else json.dumps(body, default=str).encode()
+        while True:
+            attempt = {"reused": False}
+            try:
+                return await self._session.request(
+                    "GET" if body is None else "POST", self.target.url + route,
+                    data=data, headers=headers, allow_redirects=False, trace_request_ctx=attempt,
+                )  # fmt: skip
+            except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError):
+                if not attempt["reused"]:  # a server may close an idle connection just as it is taken up
+                    raise
+
+    async def _read(self, response: aiohttp.ClientResponse, route: str, reply: Reply) -> None:
+        if response.status != 200 or response.content_type == "application/json":
+            text = await _text(response)
+            try:
+                message = error_message(json.loads(text))
+            except ValueError:
+                message = error_message(text)
+            reply.error = f"{'the reply was not streamed' if response.status == 200 else response.status}: {message}"
+            return
+        clock, splitter = asyncio.get_running_loop().time, EventSplitter()
+        async for received in response.content.iter_any():
+            now = clock()
+            for event in splitter.feed(received):
+                reply.take(route, json.loads(event.decode(errors="replace")), now)
+        for event in splitter.close():
+            reply.take(route, json.loads(event), clock())
+        if not (reply.finish or reply.error or (splitter.done and reply.chunks)):
+            reply.error = "the stream ended before the reply did"
+
+
+async def _note_reuse(_: object, context: SimpleNamespace, __: object) -> None:
+    context.trace_request_ctx["reused"] = True
+
+
+async def _text(response: aiohttp.ClientResponse) -> str:
+    data = bytearray()
+    async for received in response.content.iter_any():
+        data += received
+        if len(data) > MOST_EVENT_MIB << 20:
+            break
+    return data.decode(errors="replace")
+
+
+def describe(error: Exception) -> str:
+    if isinstance(error, aiohttp.ClientSSLError):
+        return f"TLS failed ({error.os_error if hasattr(error, 'os_error') else error})"
+    if isinstance(error, aiohttp.ClientConnectorDNSError):
+        return "the host's name is unknown"
+    if isinstance(error, aiohttp.ClientOSError) and error.errno and error.errno > 0:
+        return os.strerror(error.errno).lower()
+    if isinstance(error, aiohttp.ClientPayloadError | aiohttp.ServerDisconnectedError):
+        return "the server closed the connection"
+    return "it took too long" if isinstance(error, TimeoutError) else " ".join(str(error).split())

@@ -1,0 +1,44 @@
+"""Reading the text files that people bring, and writing files that are whole or absent."""
+
+import io
+import json
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+
+from leyden.errors import LeydenError
+
+
+def read_lines(path: Path, what: str, most_mib: int) -> Iterator[str]:
+    """UTF-8, -16 or -32, with or without a BOM and with any line ending. `what` names the file in errors."""
+    try:
+        with path.open("rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4])) as file:
+            room = most_mib << 20
+            while line := file.readline(room + 1):
+                if (room := room - len(line)) < 0:
+                    raise LeydenError(f"The {what} {path} is larger than the limit of {most_mib:,} MiB.")
+                yield line.removeprefix("\ufeff")  # files that were joined keep their BOMs
+    except OSError as error:
+        raise LeydenError(f"The {what} {path} cannot be read: {error.strerror}.") from None
+    except UnicodeError:
+        raise LeydenError(f"The {what} {path} is not Unicode text; save it as UTF-8.") from None
+
+
+def write_whole(path: Path, text: str) -> None:
+    partial = path.with_name(f".{secrets.token_hex(6)}.partial")
+    try:
+        if path.exists() and not (path.is_file() or path.is_dir()):  # a device or a pipe
+            path.write_text(text, "utf-8", "backslashreplace")
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise LeydenError(f"{path} cannot be written: {error.strerror}.") from None

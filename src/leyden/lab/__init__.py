@@ -1,0 +1,1 @@
+"""Guards, measures and compares runtimes, over HTTP alone."""

@@ -1,0 +1,110 @@
+"""Sends conversations to a server, in a closed or an open loop, and watches whether this process keeps up."""
+
+import asyncio
+import gc
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from leyden.client.http import Client
+from leyden.client.reply import CHAT, Json, Reply
+
+_TICK_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Call:
+    body: Json
+    route: str = CHAT
+    at: float | None = None  # seconds from the start; it is timed from then, even if it is sent late
+    delay: float = 0  # seconds after the session's last reply
+    continues: bool = False  # the session's messages and live answers go before its own
+
+
+@dataclass(frozen=True)
+class Session:
+    number: int
+    calls: Sequence[Call]
+    id: str | None = None  # for routers that keep a conversation on one replica
+    first_turn: int = 0
+
+
+@dataclass(frozen=True)
+class Exchange:
+    session: int
+    turn: int
+    due: float
+    body: Json
+    reply: Reply
+
+
+@dataclass
+class Traffic:
+    """It is filled as replies end, so that what was measured outlives a crash."""
+
+    exchanges: list[Exchange] = field(default_factory=list)
+    lags: list[tuple[float, float]] = field(default_factory=list)  # when the loop was due, and by how much it was late
+    busy: float = 0  # the share of a core that the busiest process took
+
+
+async def _watch_lag(lags: list[tuple[float, float]]) -> None:
+    clock = asyncio.get_running_loop().time
+    while True:
+        due = clock() + _TICK_SECONDS
+        await asyncio.sleep(_TICK_SECONDS)
+        lags.append((due, max(0, clock() - due)))
+
+
+async def drive(
+    client: Client,
+    sessions: Sequence[Session],
+    concurrency: int | None,
+    start: float,
+    traffic: Traffic,
+    advance: Callable[[], object],
+) -> None:
+    """With a concurrency, that many sessions run at once. Without, each begins at its first call's time."""
+    clock, waiting = asyncio.get_running_loop().time, iter(sessions)
+
+    async def converse(session: Session) -> None:
+        history: list[Json] = []
+        for turn, call in enumerate(session.calls):
+            due = clock() + call.delay
+            if call.at is not None:
+                due = start + call.at if turn == 0 else max(start + call.at, due)
+            if due > clock():
+                await asyncio.sleep(due - clock())
+            body = call.body | {"messages": history + call.body["messages"]} if call.continues else call.body
+            reply = await client.generate(body, call.route, {"x-session-id": session.id} if session.id else None)
+            if call.continues:
+                history = [*body["messages"], {"role": "assistant", "content": reply.text}]
+            timing = replace(reply, text="", reasoning="", prompt_ids=None, output_ids=[], logprobs=[], calls={})
+            traffic.exchanges.append(
+                Exchange(session.number, session.first_turn + turn, min(due, reply.sent), body, timing)
+            )
+            advance()
+            if reply.timed_out:
+                raise TimeoutError(reply.error)
+
+    async def lane() -> None:
+        for session in waiting:
+            await converse(session)
+
+    await asyncio.sleep(max(0, start - clock()))
+    gc.freeze()  # or a full collection would walk every prompt in the middle of a stream
+    worked = time.process_time()
+    watch = asyncio.create_task(_watch_lag(traffic.lags))
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(concurrency or 0):
+                group.create_task(lane())
+            for session in sorted(sessions, key=lambda session: session.calls[0].at or 0) if not concurrency else ():
+                if (wait := start + (session.calls[0].at or 0) - clock()) > 0:
+                    await asyncio.sleep(wait)
+                group.create_task(converse(session))
+    except* TimeoutError:
+        pass  # the reply says so
+    finally:
+        watch.cancel()
+        gc.unfreeze()
+        traffic.busy = (time.process_time() - worked) / max(clock() - start, 1)

@@ -1,0 +1,144 @@
+"""The figures of a cell, from its requests. docs/lab.md defines each."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean, median
+from typing import Any
+
+from leyden.lab.records import Cell, Request
+from leyden.lab.statistics import percentile
+
+WEAK_BELOW = 100  # samples, for a p99
+MOST_LAG_MS = 5
+
+
+def _prefill_rate(request: Request) -> float | None:
+    return 1000 * request.computed_tokens / request.ttft_ms if request.computed_tokens and request.ttft_ms else None
+
+
+OF_A_REQUEST: dict[str, Callable[[Request], float | None]] = {
+    "ttft_ms": lambda request: request.ttft_ms,
+    "ttfo_ms": lambda request: request.ttfo_ms,
+    "latency_ms": lambda request: request.latency_ms,
+    "itl_ms": lambda request: request.itl_ms,
+    "tps_per_user": lambda request: 1000 / request.itl_ms if request.itl_ms else None,
+    "prefill_tps": _prefill_rate,
+    "prompt_tokens": lambda request: request.prompt_tokens,
+    "output_tokens": lambda request: request.output_tokens,
+}
+
+
+def answered(cell: Cell) -> list[Request]:
+    return [request for request in cell.requests if request.error is None]
+
+
+def _end_s(request: Request) -> float:
+    return request.due_s + (request.latency_ms or 0) / 1000
+
+
+def _alone(cell: Cell) -> bool:
+    requests = sorted(cell.requests, key=lambda request: request.due_s)
+    return cell.concurrency == 1 or all(_end_s(a) <= b.due_s for a, b in pairwise(requests))
+
+
+def samples(cell: Cell, name: str, requests: Iterable[Request] | None = None) -> list[float]:
+    requests = answered(cell) if requests is None else requests
+    if name == "chunk_gap_ms":
+        return [gap for request in requests for gap in request.gaps_ms]
+    if name == "prefill_tps" and not _alone(cell):  # it would time the queue
+        return []
+    return [value for value in map(OF_A_REQUEST[name], requests) if value is not None]
+
+
+def distribution(values: Iterable[float]) -> dict[str, Any]:
+    ordered = sorted(values)
+    shares = {"min": 0, "p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
+    figures = {name: percentile(ordered, share) if ordered else None for name, share in shares.items()}
+    return figures | {
+        "mean": fmean(ordered) if ordered else None,
+        "count": len(ordered),
+        "weak_p99": len(ordered) < WEAK_BELOW,
+    }
+
+
+def _share(requests: Sequence[Request], part: Callable[[Request], int | None]) -> float | None:
+    parts = list(map(part, requests))
+    if not requests or None in parts or not all(request.prompt_tokens for request in requests):
+        return None
+    return sum(value or 0 for value in parts) / sum(request.prompt_tokens or 0 for request in requests)
+
+
+def _duration_s(cell: Cell) -> float:
+    return max(map(_end_s, cell.requests)) - min(r.due_s for r in cell.requests) if cell.requests else 0
+
+
+def summary(*cells: Cell) -> dict[str, Any]:
+    """Several cells are pooled."""
+    requests, seconds = [request for cell in cells for request in answered(cell)], sum(map(_duration_s, cells))
+    sent = sum(len(cell.requests) for cell in cells)
+    figures: dict[str, Any] = {"requests": sent, "errors": sent - len(requests)}
+    for name in (*OF_A_REQUEST, "chunk_gap_ms"):
+        figures[name] = distribution(value for cell in cells for value in samples(cell, name))
+    timed = bool(requests and seconds)
+    figures |= {
+        "duration_s": seconds if timed else None,
+        "output_tps": sum(request.output_tokens for request in requests) / seconds if timed else None,
+        "requests_per_s": len(requests) / seconds if timed else None,
+        "total_ttft_s": sum(request.ttft_ms or 0 for request in requests) / 1000 if timed else None,
+        "cache_hit": _share(requests, lambda request: request.cached_tokens),
+        "best_cache_hit": _share(requests, lambda request: request.reusable_tokens),
+        "client_lag_p99_ms": max((cell.lag_p99_ms for cell in cells if cell.lag_p99_ms is not None), default=None),
+        "late_send_p99_ms": distribution(r.late_ms for cell in cells for r in cell.requests)["p99"],
+    }
+    for name in dict.fromkeys(name for cell in cells for name in cell.scores):
+        values = [value for cell in cells for value in cell.scores.get(name, {}).values()]
+        figures[name] = fmean(values) if values else None
+    return figures
+
+
+def early_and_late(cell: Cell, name: str) -> tuple[float, float] | None:
+    """The medians of a cell's two halves, without the waves that ramp up and drain."""
+    if not cell.alike or name not in OF_A_REQUEST:
+        return None
+    requests = sorted(answered(cell), key=lambda request: request.due_s)
+    wave = cell.concurrency if cell.concurrency and cell.concurrency > 1 else 0
+    values = samples(cell, name, requests[wave : len(requests) - wave])
+    half = len(values) // 2
+    return (median(values[:half]), median(values[-half:])) if half >= 2 else None
+
+
+@dataclass(frozen=True)
+class Point:
+    per_user: float
+    per_gpu: float
+
+    def beats(self, other: "Point") -> bool:
+        return self != other and self.per_user >= other.per_user and self.per_gpu >= other.per_gpu
+
+
+def pareto_front(points: Sequence[Point]) -> list[bool]:
+    return [not any(other.beats(point) for other in points) for point in points]
+
+
+def warnings(cell: Cell) -> list[str]:
+    """What makes a cell's figures mean less than they seem to."""
+    if cell.skipped:
+        return [f"Skipped: {cell.skipped}."]
+    requests, found = answered(cell), []
+    for error, times in Counter(request.error for request in cell.requests if request.error).most_common(3):
+        found.append(f"{times} of {len(cell.requests)} requests failed: {error}")
+    if short := sum(request.output_tokens < (request.forced_tokens or 0) for request in requests):
+        found.append(f"{short} replies ended early: the server ignores ignore_eos, or the context ran out.")
+    if empty := sum(request.ttft_ms is None for request in requests):
+        found.append(f"{empty} replies held no text, so they have no times.")
+    if any(request.counted_by == "chunks" for request in requests):
+        found.append("The server gave no usage, so chunks were counted as tokens.")
+    hit, best = _share(requests, lambda r: r.cached_tokens), _share(requests, lambda r: r.reusable_tokens)
+    if cell.alike and hit is not None and best is not None and hit > best + 0.25:
+        found.append(f"The cache gave {hit:.0%} of prompts that should share {best:.0%}, so they were not cold.")
+    late = distribution(request.late_ms for request in cell.requests)["p99"] or 0
+    if (lag := max(cell.lag_p99_ms or 0, late)) > MOST_LAG_MS:
+        found.append(f"The client ran up to {lag:.0f} ms behind (p99). Give it a core of its own, or more processes.")
+    return found

@@ -1,0 +1,65 @@
+"""A comparison's plan, from its TOML file."""
+
+import tomllib
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+
+from leyden.errors import LeydenError
+from leyden.files import read_lines
+from leyden.lab.arms import Arm
+from leyden.lab.guard import GuardSettings
+from leyden.lab.settings import Name, Settings, parse
+from leyden.lab.store import digest
+from leyden.lab.workloads import KINDS, Workload
+
+MOST_PLAN_MIB = 1
+
+
+class Plan(Settings):
+    title: Name = "Comparison"
+    starts: int = Field(3, ge=1, le=100)
+    guard: Literal["require", "record"] = "require"
+    check: GuardSettings = GuardSettings()
+    processes: int | None = Field(None, ge=1, le=256)
+    arms: list[Arm] = Field(min_length=1, max_length=32)
+    workloads: list[Workload] = Field(min_length=1, max_length=64)
+
+    def id(self) -> str:
+        """It leaves out the number of starts, so that more can be added to a finished comparison."""
+        arms = [arm.public() | {"model": arm.model} for arm in self.arms]
+        workloads = [workload.record() for workload in self.workloads]
+        return "cmp-" + digest([self.title, self.guard, self.check.model_dump(mode="json"), arms, workloads])
+
+
+def require_distinct(what: str, names: list[str]) -> None:
+    if twice := [name for name, times in Counter(names).items() if times > 1]:
+        raise LeydenError(f"Two {what}s are called {twice[0]}; give each its own name.")
+
+
+def _tables(given: dict[str, Any], name: str, path: Path) -> list[dict[str, Any]]:
+    """People write [[arm]], [[arms]] and, for a single one, [arm]."""
+    found = [given.pop(spelling, []) for spelling in (name, f"{name}s")]
+    tables = [table for value in found for table in (value if isinstance(value, list) else [value])]
+    if not tables or not all(isinstance(table, dict) for table in tables):
+        raise LeydenError(f"{path} needs at least one [[{name}]] table.")
+    return tables
+
+
+def read_plan(path: Path, kinds: Mapping[str, type[Workload]] = KINDS) -> Plan:
+    try:
+        given = tomllib.loads("".join(read_lines(path, "plan", MOST_PLAN_MIB)))
+    except (ValueError, RecursionError) as error:
+        raise LeydenError(f"The plan {path} is not TOML: {error}.") from None
+    folder, workloads = path.parent.absolute(), []
+    arms = [parse(Arm, table, f"{path}, arm {n}", folder) for n, table in enumerate(_tables(given, "arm", path), 1)]
+    for n, table in enumerate(_tables(given, "workload", path), 1):
+        if not isinstance(kind := table.pop("kind", None), str) or kind not in kinds:
+            raise LeydenError(f"{path}, workload {n}: kind must be one of {', '.join(kinds)}.")
+        workloads.append(parse(kinds[kind], table, f"{path}, workload {n}", folder))
+    require_distinct("arm", [arm.name for arm in arms])
+    require_distinct("workload", [workload.label for workload in workloads])
+    return parse(Plan, {"title": path.stem[:100]} | given | {"arms": arms, "workloads": workloads}, str(path))

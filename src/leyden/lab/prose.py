@@ -1,0 +1,100 @@
+"""Prompts of a given length in tokens, made without the model's tokenizer.
+
+The text is real, since random tokens distort drafts and the choice of experts: it is the language reference that comes
+with Python. The server counts each passage once, and a prompt is whole passages and a few words of one token each.
+"""
+
+import asyncio
+import random
+import secrets
+from dataclasses import dataclass
+from functools import cache
+from pydoc_data.topics import topics
+
+from leyden.client.http import Client
+from leyden.client.reply import CHAT, Json
+from leyden.client.runtime import count_text
+
+_PASSAGE_WORDS, _ID_DIGITS, _USUAL_TOKENS_A_CHARACTER = 40, 10, 0.25
+_SHORT_WORDS = (
+    "the of and to in is that for it with as was on be by at this from or an are not but have they one all were "
+    "when there can each which their if will other about out many then them these so some would make like into time"
+)
+_PADDING = [f" {word}" for word in _SHORT_WORDS.split()]
+QUESTION = "\n\nExplain this text at length."
+
+
+class Text:
+    """A string kept as shared pieces until it is sent, so that a trace of 200 million tokens fits in memory."""
+
+    def __init__(self, *pieces: str) -> None:
+        self.pieces = pieces
+
+    def __str__(self) -> str:
+        return "".join(self.pieces)
+
+
+def new_id() -> str:
+    """Digits, since every tokenizer gives any run of them the same number of tokens."""
+    return f"{secrets.randbelow(10**_ID_DIGITS):0{_ID_DIGITS}}"
+
+
+@cache
+def passages() -> list[str]:
+    words = [word for word in " ".join(dict.fromkeys(topics.values())).split() if any(map(str.isalnum, word))]
+    return [
+        " " + " ".join(words[n : n + _PASSAGE_WORDS]) for n in range(0, len(words) - _PASSAGE_WORDS, _PASSAGE_WORDS)
+    ]
+
+
+def ask(route: str, *pieces: str) -> Json:
+    """The body that puts one text to the model."""
+    if route == CHAT:
+        return {"messages": [{"role": "user", "content": Text(*pieces, QUESTION)}]}
+    return {"prompt": Text(*pieces)}
+
+
+@dataclass(frozen=True)
+class Prose:
+    sizes: list[int]  # of the first passages
+    overhead: int  # what `ask` and the template add, and an id
+    exact: bool
+
+    @classmethod
+    async def measure(cls, client: Client, route: str, longest: int) -> "Prose":
+        async def prompt_tokens(*pieces: str) -> int | None:
+            return (await client.generate(ask(route, new_id(), *pieces) | {"max_tokens": 1}, route)).prompt_tokens
+
+        wanted, overhead = passages()[: 16 + longest // 16], await prompt_tokens()
+        if first := await count_text(client, wanted[0]):
+            sizes: list[int] = []
+            for start in range(0, len(wanted), 8):
+                counted = await asyncio.gather(*(count_text(client, text) for text in wanted[start : start + 8]))
+                sizes += [size or first for size in counted]
+            return cls(sizes, overhead or 0, overhead is not None)
+        sample = wanted[:: len(wanted) // 6][:6]
+        gained = (await prompt_tokens(*sample) or 0) - (overhead or 0)
+        rate = gained / sum(map(len, sample)) if overhead and gained > 0 else _USUAL_TOKENS_A_CHARACTER
+        return cls([max(1, round(rate * len(text))) for text in wanted], overhead or 0, False)
+
+    def pieces(self, tokens: int, seed: object) -> list[str]:
+        rng, texts, chosen = random.Random(str(seed)), passages(), []
+        place = rng.randrange(len(self.sizes))
+        while self.sizes[place] <= tokens:
+            chosen.append(texts[place])
+            tokens -= self.sizes[place]
+            place = (place + 1) % len(self.sizes)
+        return chosen + rng.choices(_PADDING, k=max(0, tokens))
+
+    def distinct(self, tokens: int, seed: object) -> list[str]:
+        """It starts with a few random words, since two seeds may well start at one passage."""
+        opening = random.Random(f"opening {seed}").choices(_PADDING, k=min(tokens, 6))
+        return opening + self.pieces(tokens - len(opening), seed)
+
+    def cold(self, route: str, tokens: int, seed: object) -> Json:
+        """A prompt of this many tokens, template included, that starts as no other has."""
+        return ask(route, new_id(), *self.pieces(tokens - self.overhead, seed))
+
+    @property
+    def notes(self) -> list[str]:
+        return [] if self.exact else ["Prompt lengths are approximate, since the server has no route that counts."]

@@ -1,0 +1,179 @@
+"""A study's charts, drawn by Matplotlib as SVG."""
+
+import io
+import re
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean, median
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from leyden.lab.measures import DECODE, PREFILL, TTFT, TTFT_TAIL, Measure, number
+from leyden.lab.records import Cell, Request, Run
+from leyden.lab.report.study import Study
+from leyden.lab.report.tables import place
+from leyden.lab.report.text import printable
+from leyden.lab.stalls import stalls
+
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")  # safe for the colour-blind
+_MARKERS = "osD^v"
+_MOST_POINTS = 2000
+
+
+@dataclass(frozen=True)
+class Chart:
+    name: str
+    title: str
+    caption: str
+    svg: str
+
+
+class _Drawing:
+    def __init__(self, study: Study) -> None:
+        self.study, self.arms = study, list(study.evidence.starts)
+        self.colour = {arm: _COLOURS[n % len(_COLOURS)] for n, arm in enumerate(self.arms)}
+        self.marker = {arm: _MARKERS[n % len(_MARKERS)] for n, arm in enumerate(self.arms)}
+
+    def line(self, axes: Axes, arm: str, points: Sequence[tuple[float, float]], style: str = "-") -> None:
+        points = points[:: 1 + len(points) // _MOST_POINTS]
+        size = 5 if len(points) < 60 else 2
+        xs, ys = [x for x, _ in points], [y for _, y in points]
+        axes.plot(
+            xs, ys, color=self.colour[arm], marker=self.marker[arm], markersize=size, linestyle=style, linewidth=1.2
+        )
+
+    def pareto(self, figure: Figure, cells: Sequence[Cell]) -> None:
+        axes, points = figure.subplots(), self.study.pareto(cells)
+        for arm in self.arms:
+            own = [(cell, *points[arm, cell.name]) for cell in cells if (arm, cell.name) in points]
+            self.line(axes, arm, [(point.per_user, point.per_gpu) for _, point, _ in own])
+            for cell, point, on_front in own:
+                where = (point.per_user, point.per_gpu)
+                axes.annotate(
+                    str(cell.concurrency), where, xytext=(7, 6), textcoords="offset points", color=self.colour[arm]
+                )
+                if on_front:
+                    axes.plot(*where, "o", markersize=12, markerfacecolor="none", color="#555")
+        axes.margins(0.12)
+        axes.set(xlabel="Decode, tokens/s a user", ylabel="Throughput, tokens/s a GPU or host", xlim=0, ylim=0)
+
+    def bars(self, figure: Figure, cells: Sequence[Cell], measures: Sequence[Measure], across: str) -> None:
+        width = 0.8 / len(self.arms)
+        for axes, measure in zip(figure.subplots(1, len(measures), squeeze=False)[0], measures, strict=True):
+            for n, arm in enumerate(self.arms):
+                for x, cell in enumerate(cells):
+                    if values := self.study.values(arm, cell.name, measure):
+                        at = x - 0.4 + (n + 0.5) * width
+                        axes.bar(at, median(values), 0.92 * width, color=self.colour[arm])
+                        axes.vlines(at, min(values), max(values), color="#222", linewidth=1)
+                        label = number(median(values))
+                        axes.annotate(label, (at, max(values)), xytext=(0, 2), textcoords="offset points", ha="center")
+            axes.set_xticks(range(len(cells)), [f"{next(iter(cell.point.values())):,}" for cell in cells])
+            axes.margins(y=0.12)
+            axes.set(xlabel=across, ylabel=measure.heading.capitalize(), xlim=(-0.6, len(cells) - 0.4), ylim=0)
+            axes.grid(False, axis="x")
+
+    def _by_request(self, arm: str, cell: Cell, value: Callable[[Request], float | None]) -> list[tuple[float, float]]:
+        found: dict[tuple[int, int], list[float]] = {(r.session, r.turn): [] for r in cell.requests}
+        for request in (request for own in self.study.cells(arm, cell.name) for request in own.requests):
+            if (one := value(request)) is not None:
+                found.setdefault((request.session, request.turn), []).append(one)
+        return [(n, median(values)) for n, values in enumerate(found.values(), 1) if values]
+
+    def turns(self, figure: Figure, cell: Cell) -> None:
+        def percent(tokens: int | None, request: Request) -> float | None:
+            return 100 * tokens / request.prompt_tokens if tokens is not None and request.prompt_tokens else None
+
+        waits, hits = figure.subplots(1, 2, squeeze=False)[0]
+        for arm in self.arms:
+            self.line(waits, arm, self._by_request(arm, cell, lambda r: r.ttft_ms and r.ttft_ms / 1000))
+            self.line(hits, arm, self._by_request(arm, cell, lambda r: percent(r.cached_tokens, r)))
+        for arm in [arm for arm in self.arms if self.study.cells(arm, cell.name)][:1]:
+            best = self._by_request(arm, cell, lambda r: percent(r.reusable_tokens, r))[:_MOST_POINTS]
+            hits.plot([x for x, _ in best], [y for _, y in best], ":", color="#555")
+        waits.set(xlabel="Request", ylabel="First token, s", ylim=0)
+        hits.set(xlabel="Request", ylabel="Cache hit, %", ylim=(-3, 103))
+        for axes in (waits, hits):
+            axes.locator_params("x", integer=True)
+
+    def steadiness(self, figure: Figure) -> None:
+        def mean_time(run: Run) -> float:
+            return fmean([r.latency_ms for cell in run.cells for r in cell.requests if r.latency_ms] or [0])
+
+        runs = [run for run in self.study.evidence.runs if run.cells and run.arm in self.arms]
+        panels = figure.subplots(1, 1 + self.study.compared, squeeze=False)[0]
+        for arm in self.arms:
+            own = [(n, run) for n, run in enumerate(runs) if run.arm == arm]
+            times = [(n, time) for n, run in own if run.outcome == "ok" and (time := mean_time(run))]
+            if self.study.compared:
+                self.line(panels[0], arm, [(n, 100 * (time / times[0][1] - 1)) for n, time in times])
+            found = [
+                ((moment - run.started).total_seconds(), stall.ms)
+                for _, run in own
+                for cell in run.cells
+                for stall in stalls(cell)
+                if (moment := stall.wall_time(cell))
+            ]
+            self.line(panels[-1], arm, found, "none")
+        if self.study.compared:
+            panels[0].axhline(0, color="#555", linewidth=0.8)
+            panels[0].set_xticks(range(len(runs)), [place(run).removeprefix("start ") for run in runs])
+            panels[0].set(xlabel="Start, in the order run", ylabel="Request time against start 1, %")
+        if not any(len(line.get_xydata()) for line in panels[-1].lines):
+            panels[-1].text(0.5, 0.5, "No stalls", ha="center", transform=panels[-1].transAxes)
+            panels[-1].set(xticks=[], yticks=[])
+        panels[-1].set(xlabel="Seconds into a run", ylabel="Stall, ms", xlim=0, ylim=0)
+
+    def clocks(self, figure: Figure, names: Sequence[str]) -> None:
+        first = self.study.evidence.runs[0].started
+        for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
+            for run in (run for run in self.study.evidence.runs if run.arm in self.arms):
+                since = (run.started - first).total_seconds()
+                self.line(axes, run.arm, [((since + r["at_s"]) / 60, r[name]) for r in run.readings if name in r])
+            axes.set(xlabel="Minutes", ylabel=name.replace("_", " "))
+
+    def chart(self, name: str, title: str, caption: str, draw: Callable[..., None], *arguments: object) -> Chart:
+        style = {"svg.fonttype": "none", "svg.hashsalt": self.study.id + name, "text.parse_math": False, "font.size": 9}
+        style |= {"axes.spines.top": False, "axes.spines.right": False, "axes.grid": True, "axes.axisbelow": True}
+        with matplotlib.rc_context(style | {"grid.color": "#e6e6e6"}), warnings.catch_warnings():  # type: ignore[arg-type]
+            warnings.simplefilter("ignore", UserWarning)  # of glyphs that its font lacks; the reader's draws them
+            figure, text = Figure((8.5, 3.3), layout="constrained"), io.StringIO()
+            draw(figure, *arguments)
+            keys = [Line2D([], [], color=self.colour[arm], marker=self.marker[arm]) for arm in self.arms]
+            figure.legend(keys, list(map(printable, self.arms)), loc="outside upper left", ncols=4, frameon=False)
+            figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+        svg = re.sub(r'<g id="[^"]*"', "<g", text.getvalue())  # these ids would repeat on a page
+        return Chart(name, title, caption, svg[svg.index("<svg") :])
+
+
+def charts(study: Study) -> Iterator[Chart]:
+    drawing, chart = (own := _Drawing(study)), own.chart
+    timed = study.workloads(lambda cell: any(c.requests for arm in drawing.arms for c in study.cells(arm, cell.name)))
+    ranges = "Bars are medians over starts, and lines their ranges."
+    for n, (workload, cells) in enumerate(timed.items(), 1):
+        match cells[0].kind:
+            case "sweep":
+                caption = "Labels give the concurrency. Rings mark the Pareto front."
+                yield chart(f"{n}-pareto", f"{workload}: speed against throughput", caption, drawing.pareto, cells)
+            case "depth":
+                title = f"{workload}: speed by depth"
+                yield chart(f"{n}-depth", title, ranges, drawing.bars, cells, (PREFILL, DECODE), "Depth, tokens")
+            case "rate":
+                title = f"{workload}: waits by arrival rate"
+                yield chart(f"{n}-rate", title, ranges, drawing.bars, cells, (TTFT, TTFT_TAIL), "Requests a second")
+            case "replay" | "trace":
+                caption = "Medians over starts. The dotted line is about what earlier prompts share with each."
+                yield chart(
+                    f"{n}-turns", f"{workload}: first token and cache hit by turn", caption, drawing.turns, cells[0]
+                )
+    if timed:
+        title = "Drift and stalls" if study.compared else "Stalls"
+        yield chart("steadiness", title, "A stall is a wait over four times the usual one.", drawing.steadiness)
+    readings = [reading for run in study.evidence.runs for reading in run.readings]
+    shown = ("gpu0_sm_mhz", "gpu0_celsius", "cpu_mhz", "cpu_celsius")
+    if timed and (names := [name for name in shown if len({r[name] for r in readings if name in r}) > 1][:2]):
+        yield chart("clocks", "Clocks and temperature", "Of the machine that ran the lab.", drawing.clocks, names)

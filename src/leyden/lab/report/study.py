@@ -1,0 +1,88 @@
+"""The records of a folder, grouped: one study for each comparison, and one for the runs that stand alone."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from leyden.errors import LeydenError
+from leyden.lab.evidence import Evidence
+from leyden.lab.measures import DECODE, REQUEST_TIME, THROUGHPUT, Measure
+from leyden.lab.metrics import Point, pareto_front
+from leyden.lab.records import Cell, Claim, Configuration, Run
+from leyden.lab.store import Store
+
+
+@dataclass(frozen=True)
+class Study:
+    id: str
+    title: str
+    evidence: Evidence
+    claims: Sequence[Claim] = ()
+    compared: bool = True
+
+    @property
+    def advice(self) -> list[Claim]:
+        return [claim for claim in self.claims if claim.metric == REQUEST_TIME.key]
+
+    def workloads(self, keep: Callable[[Cell], object]) -> dict[str, list[Cell]]:
+        found: dict[str, list[Cell]] = {}
+        for cell in filter(keep, self.evidence.cells.values()):
+            found.setdefault(cell.workload, []).append(cell)
+        return found
+
+    def cells(self, arm: str, name: str) -> list[Cell]:
+        """By start, with those in which requests failed."""
+        runs = self.evidence.starts.get(arm, {}).values()
+        return [cell for run in runs for cell in run.cells if cell.name == name and not cell.skipped]
+
+    def values(self, arm: str, name: str, measure: Measure) -> list[float]:
+        found = (measure.of(self.evidence.summary(cell)) for cell in self.cells(arm, name))
+        return [value for value in found if value is not None]
+
+    def median(self, arm: str, name: str, measure: Measure) -> float | None:
+        return median(values) if (values := self.values(arm, name, measure)) else None
+
+    def pareto(self, cells: Sequence[Cell]) -> dict[tuple[str, str], tuple[Point, bool]]:
+        """By arm and cell: its point, and whether that is on the front of all arms together."""
+        points = {}
+        for run in self.evidence.runs:
+            gpus = self.evidence.configurations[run.configuration].gpus
+            for cell in cells:
+                speed, throughput = (self.median(run.arm, cell.name, measure) for measure in (DECODE, THROUGHPUT))
+                if speed and throughput:
+                    points[run.arm, cell.name] = Point(speed, throughput / gpus)
+        return dict(zip(points, zip(points.values(), pareto_front(list(points.values())), strict=True), strict=True))
+
+    def on_a_front(self) -> dict[tuple[str, str], bool]:
+        sweeps = self.workloads(lambda cell: cell.kind == "sweep").values()
+        return {key: on for cells in sweeps for key, (_, on) in self.pareto(cells).items()}
+
+
+def alone(runs: Sequence[Run], configurations: dict[str, Configuration]) -> Study:
+    names = Counter(run.arm for run in runs)
+    named = [run.model_copy(update={"arm": f"{run.arm} ({run.id})"}) if names[run.arm] > 1 else run for run in runs]
+    return Study("runs", "Single runs", Evidence(named, configurations), compared=False)
+
+
+def studies(store: Store) -> list[Study]:
+    """The latest first. Of a comparison's claims, only those count that cite all of its runs."""
+    if not store.folder.is_dir():
+        raise LeydenError(f"There is no folder {store.folder}.")
+    configurations, claims = {record.id: record for record in store.all(Configuration)}, store.all(Claim)
+    groups: dict[str | None, list[Run]] = {}
+    for run in sorted(store.all(Run), key=lambda run: run.started, reverse=True):
+        if run.configuration not in configurations:
+            raise LeydenError(f"{store.path(run.id)} cites {run.configuration}, which is not in the folder.")
+        groups.setdefault(run.slot.comparison if run.slot else None, []).append(run)
+    if not groups:
+        raise LeydenError(f"{store.folder} holds no runs; `leyden bench` and `leyden compare` make them.")
+    found = []
+    for id, runs in groups.items():
+        if id and (slot := runs[0].slot):
+            current = [claim for claim in claims if set(claim.runs) == {run.id for run in runs}]
+            current = list({claim.order: claim for claim in sorted(current, key=lambda claim: claim.order)}.values())
+            found.append(Study(id, slot.title, Evidence(runs, configurations), current))
+        else:
+            found.append(alone(runs, configurations))
+    return found

@@ -1,0 +1,99 @@
+"""What this machine is, and how its clocks stand. GPUs are seen through NVML, where it exists."""
+
+import platform
+import subprocess
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+import pynvml
+from pydantic import BaseModel
+
+
+class Gpu(BaseModel, frozen=True):
+    name: str
+    memory_bytes: int | None = None  # None where it shares the host's
+    driver: str | None = None
+    power_limit_w: float | None = None
+    most_sm_mhz: int | None = None
+
+
+class Hardware(BaseModel, frozen=True):
+    system: str
+    cpu: str
+    cpus: int
+    memory_bytes: int
+    gpus: list[Gpu] = []
+
+    def __str__(self) -> str:
+        parts = [f"{self.cpu} ({self.cpus} CPUs)", f"{self.memory_bytes / 2**30:.0f} GiB"]
+        return ", ".join([*parts, *(gpu.name for gpu in self.gpus), self.system])
+
+
+def _nvml(function: Callable[..., Any], *arguments: object) -> Any:
+    """None for what a card or a driver does not support."""
+    try:
+        return function(*arguments)
+    except pynvml.NVMLError:
+        return None
+
+
+@cache
+def _handles() -> list[object]:
+    _nvml(pynvml.nvmlInit)
+    found = (_nvml(pynvml.nvmlDeviceGetHandleByIndex, n) for n in range(_nvml(pynvml.nvmlDeviceGetCount) or 0))
+    return [handle for handle in found if handle is not None]
+
+
+def _cpu_name() -> str:
+    with suppress(OSError):
+        if platform.system() == "Darwin":
+            return subprocess.run(["sysctl", "-n", "machdep.cpu.brand_string"], capture_output=True, text=True).stdout
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2]
+    return platform.machine()
+
+
+def _gpu(handle: object) -> Gpu:
+    memory = _nvml(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    milliwatts = _nvml(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle)
+    return Gpu(
+        name=_nvml(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU",
+        memory_bytes=memory.total if memory else None,
+        driver=_nvml(pynvml.nvmlSystemGetDriverVersion),
+        power_limit_w=milliwatts and milliwatts / 1000,
+        most_sm_mhz=_nvml(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_SM),
+    )
+
+
+def hardware() -> Hardware:
+    return Hardware(
+        system=f"{platform.system()} {platform.release()} {platform.machine()}",
+        cpu=_cpu_name().strip(),
+        cpus=psutil.cpu_count() or 1,
+        memory_bytes=psutil.virtual_memory().total,
+        gpus=list(map(_gpu, _handles())),
+    )
+
+
+def readings() -> dict[str, float]:
+    """Clocks, temperatures and power, as far as the machine shows them."""
+    values: dict[str, float | None] = {}
+    with suppress(OSError, AttributeError, NotImplementedError, RuntimeError):  # each system lacks something
+        values["cpu_mhz"] = round(clock.current) if (clock := psutil.cpu_freq()) else None
+        sensors = psutil.sensors_temperatures()
+        cores = [s.current for name in ("coretemp", "k10temp", "cpu_thermal") for s in sensors.get(name, ())]
+        values["cpu_celsius"] = max(cores, default=None)
+    for n, handle in enumerate(_handles()):
+        milliwatts = _nvml(pynvml.nvmlDeviceGetPowerUsage, handle)
+        values |= {
+            f"gpu{n}_sm_mhz": _nvml(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM),
+            f"gpu{n}_memory_mhz": _nvml(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_MEM),
+            f"gpu{n}_celsius": _nvml(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
+            f"gpu{n}_watts": milliwatts and milliwatts / 1000,
+        }
+    return {name: value for name, value in values.items() if value}
