@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks import accuracy, client, context, depth, drafts, overhead, replay, schema, speed
+from benchmarks import accuracy, client, context, depth, drafts, fit, overhead, replay, schema, speed
 from benchmarks.materials import Materials
 from leyden.ops import _kernels
 from leyden.ops.machine import default_threads
@@ -16,7 +16,7 @@ BENCHMARKS = {
     "aiperf": client.aiperf,
     **{
         module.__name__.partition(".")[2]: module.compare
-        for module in (depth, accuracy, replay, overhead, drafts, schema, context)
+        for module in (depth, accuracy, replay, overhead, drafts, schema, context, fit)
     },
 }
 

@@ -24,6 +24,10 @@ def unavailable(reason):
     (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
+def program(*names):
+    return next(filter(None, map(shutil.which, names)), None) or unavailable(f"{names[0]} is not installed")
+
+
 @pytest.fixture(scope="session")
 def shared():
     if not (SHARED / "tools").is_dir():
@@ -76,11 +80,9 @@ def browser():
     """Opens a file in headless Chromium. The page may ask for nothing else, and log no error."""
     from playwright.sync_api import sync_playwright
 
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if not program:
-        unavailable("Chromium is not installed")
+    path = program("chromium", "chromium-browser", "google-chrome")
     troubles = []
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program) as chromium:
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=path) as chromium:
 
         def show(path):
             page = chromium.new_page(viewport={"width": 1200, "height": 900})

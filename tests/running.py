@@ -17,7 +17,9 @@ import numpy as np
 import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
+from typer.testing import CliRunner
 
+from leyden.cli import app
 from leyden.engine.process import WORKER
 from leyden.engine.runner import Runner
 from leyden.engine.types import EngineOptions
@@ -49,6 +51,13 @@ def command(*arguments):
 
 def leyden(*arguments, **options):
     return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=300, **options)
+
+
+def invoke(*arguments, status=0):
+    """A command in this process. What `leyden` would print as its last words is raised."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
 
 
 def wait_for(condition, seconds=60):

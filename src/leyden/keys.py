@@ -24,14 +24,15 @@ def read_key(path: Path) -> str:
     return key
 
 
-def read_or_create_key(path: Path) -> str:
+def read_or_create_key(path: Path, quiet: bool = False) -> str:
     path = path.expanduser()
     try:
         if not path.exists():
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
                 file.write(secrets.token_hex(32) + "\n")
-            print(f"A new API key is in {path}.", file=sys.stderr)
+            if not quiet:
+                print(f"A new API key is in {path}.", file=sys.stderr)
         elif path.is_file() and path.stat().st_mode & 0o044:
             print(f"Other users can read {path}; `chmod 600` would stop that.", file=sys.stderr)
     except OSError as error:

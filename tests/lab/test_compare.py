@@ -14,11 +14,11 @@ from leyden.lab.arms import Arm
 from leyden.lab.compare import compare
 from leyden.lab.guard import GuardSettings
 from leyden.lab.plan import Plan
-from leyden.lab.progress import Progress
 from leyden.lab.records import Claim, Configuration, Run
 from leyden.lab.report.study import studies
 from leyden.lab.store import Store
 from leyden.lab.workloads import Depth, Replay
+from leyden.progress import Progress
 from leyden.runtimes.process import is_alive
 from tests.lab.mock import Mock
 from tests.lab.virtual import in_virtual_time, serving

@@ -4,7 +4,7 @@ from leyden.client.http import Client
 from leyden.client.runtime import identify
 from leyden.client.target import Target
 from leyden.lab.guard import ITEMS, GuardSettings, guard
-from leyden.lab.progress import Progress
+from leyden.progress import Progress
 from tests.lab.mock import Mock
 from tests.lab.virtual import in_virtual_time, serving
 

@@ -1,61 +1,141 @@
-"""From what the user typed to a local folder, downloading from the Hugging Face hub if need be."""
+"""From what the user typed to verified files on this machine, and to what is known of them before they are."""
 
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+from leyden.checkpoint import hub, sizes
 from leyden.checkpoint.config import Config
-from leyden.checkpoint.safetensors import INDEX, SINGLE
+from leyden.checkpoint.download import Download
+from leyden.checkpoint.receipts import Advance, Receipt, adopt, receipt_of, receipts, repository_folder
+from leyden.checkpoint.sizes import Sizes
+from leyden.checkpoint.sources import Source, pins
 from leyden.errors import CheckpointError
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_FILES = [
-    "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
-    "chat_template.jinja", INDEX, SINGLE, "model-*.safetensors",
-]  # fmt: skip
+
+@contextmanager
+def progress(what: str, total: int) -> Iterator[Advance]:
+    """On stderr, and only if it takes a while."""
+    from tqdm import tqdm
+
+    every = 0.5 if sys.stderr.isatty() else 15
+    with tqdm(
+        desc=what, total=total, unit="B", unit_scale=True, delay=every * 2, mininterval=every, maxinterval=every
+    ) as bar:
+        yield bar.update
 
 
-def locate(model: str | Path, accept: Callable[[Config], object]) -> Path:
-    """`accept` sees config.json first and may refuse it, before any weights are downloaded."""
-    path = Path(model)
-    try:
-        path = path.expanduser()
-        is_folder, exists = path.is_dir(), path.exists()
-    except (OSError, RuntimeError) as error:
-        raise CheckpointError(f"{model} cannot be read: {error}.") from None
-    if is_folder:
-        accept(Config.read(path / "config.json"))
-        return path
-    if exists and path.suffix == ".gguf":
-        raise CheckpointError(f"{path} is a GGUF file; Leyden reads a folder of safetensors.")
-    if exists:
-        raise CheckpointError(f"{path} is a file; name the folder that holds config.json and the weights.")
-    if isinstance(model, Path) or not _HUB_NAME.fullmatch(model):
-        raise CheckpointError(f"{model} is neither a folder nor a hub name of the form owner/model.")
-    return _download(model, accept)
+def pull(manifest: hub.Manifest) -> Receipt:
+    if missing := Download(manifest).missing_bytes():
+        licence = manifest.licence or "not stated"
+        print(f"Downloading {manifest.source}: {missing / 1e6:,.0f} MB. Its licence is {licence}.", file=sys.stderr)
+    with progress(str(manifest.source), Receipt(manifest).bytes) as advance:
+        return Download(manifest, advance).run()
 
 
-def _download(name: str, accept: Callable[[Config], object]) -> Path:
-    from huggingface_hub import errors, hf_hub_download, snapshot_download
-    from huggingface_hub.utils.tqdm import tqdm
+@dataclass
+class Reference:
+    """A model that may not have been downloaded yet."""
 
-    class Progress(tqdm):
-        def __init__(self, *arguments: object, **options: object) -> None:
-            super().__init__(*arguments, **options | {"delay": 1})  # type: ignore[no-untyped-call]  # none if cached
+    name: str
+    path: Path | None = None
+    source: Source | None = None
 
-    try:
-        accept(Config.read(Path(hf_hub_download(name, "config.json"))))
-        return Path(snapshot_download(name, allow_patterns=_FILES, tqdm_class=Progress))
-    except CheckpointError:
-        raise
-    except errors.GatedRepoError:
-        reason = "it is gated: accept its terms on the hub, then run `hf auth login`"
-    except errors.RepositoryNotFoundError:
-        reason = "the hub has no such model, or it is private"
-    except errors.RemoteEntryNotFoundError:
-        reason = "it has no config.json"
-    except errors.LocalEntryNotFoundError:
-        reason = "it is not in the local cache, and the hub refused it or is out of reach"
-    except Exception as error:  # the hub's client raises many kinds: its HTTP library's, Xet's, the disk's
-        reason = " ".join(str(error).split())[:200].rstrip(".") or type(error).__name__
-    raise CheckpointError(f"{name} is not a folder and cannot be downloaded: {reason}.")
+    @classmethod
+    def of(cls, model: str | Path) -> "Reference":
+        try:
+            path = Path(model).expanduser()
+            exists, is_folder = path.exists() and model != "", path.is_dir()
+        except (OSError, RuntimeError) as error:
+            raise CheckpointError(f"{model} cannot be read: {error}.") from None
+        if str(model) in pins() and isinstance(model, str) and not (is_folder and (path / "config.json").exists()):
+            exists = False
+        if exists and not is_folder and path.suffix != ".gguf":
+            raise CheckpointError(f"{path} is a file; name the folder that holds config.json and the weights.")
+        if not exists and isinstance(model, Path):
+            raise CheckpointError(f"{model} is neither a folder nor a hub name of the form owner/model.")
+        return cls(str(model), path) if exists else cls(str(model), source=Source.parse(str(model)))
+
+    @property
+    def gguf(self) -> bool:
+        return bool(self.source.quant) if self.source else bool(self.path and self.path.is_file())
+
+    @cached_property
+    def receipt(self) -> Receipt | None:
+        """If it is in the cache. The hub is asked only about what is not: `pull` brings a newer revision."""
+        if self.source:
+            return receipt_of(self.source)
+        path = Path(self.path or "").absolute()
+        root = next((folder.parent for folder in path.parents if folder.name == "snapshots"), None)
+        return next((receipt for receipt in receipts(root) if receipt.model == path), None) if root else None
+
+    @cached_property
+    def manifest(self) -> hub.Manifest:
+        assert self.source
+        if self.receipt:
+            return self.receipt.manifest
+        try:
+            return hub.manifest(self.source)
+        except hub.OutOfReachError:
+            if not (found := adopt(self.source)):
+                raise
+            self.receipt = found
+            return found.manifest
+
+    @cached_property
+    def described(self) -> tuple[Config | None, Sizes]:
+        """A GGUF has no config, and its size is that of its files."""
+        if self.source and "sizes" in self.source.pin and not self.gguf:
+            return Config(self.source.pin["shape"], Path(self.name, "config.json")), Sizes(**self.source.pin["sizes"])
+        if self.gguf and self.path:
+            parts = self.path.parent.glob(
+                re.sub(r"-\d{5}-of-", "-?????-of-", re.sub(r"([\[*?])", r"[\1]", self.path.name))
+            )
+            return None, Sizes(sum(path.stat().st_size for path in parts))
+        if self.gguf:
+            return None, Sizes(Receipt(self.manifest).bytes)
+        if self.source and self.manifest and not self.receipt:
+            return sizes.on_the_hub(self.manifest)
+        config = Config.read((folder := self.fetch()) / "config.json")
+        return config, sizes.on_disk(folder, config)
+
+    @property
+    def config(self) -> Config:
+        config, _ = self.described
+        assert config
+        return config
+
+    def outline(self) -> tuple[Config | None, Sizes]:
+        """As `described`, but it says nothing where the hub is out of reach."""
+        try:
+            return self.described
+        except hub.OutOfReachError:
+            return None, Sizes(0)
+
+    def destination(self, rough: bool = False) -> Path:
+        """Where `fetch` will leave it. If `rough`, what only the hub can tell may be left as a capital word."""
+        if not self.source:
+            return Path(self.path or "").absolute()
+        snapshots = repository_folder(self.source.repository) / "snapshots"
+        if self.source.pin and not self.gguf:
+            return snapshots / self.source.revision
+        try:
+            return Receipt(self.manifest).model
+        except hub.OutOfReachError:
+            if not rough:
+                raise
+            return snapshots / "REVISION" / (f"FILE-{self.source.quant}.gguf" if self.gguf else "")
+
+    def missing_bytes(self) -> int:
+        return 0 if not self.source or self.receipt else Download(self.manifest).missing_bytes()
+
+    def fetch(self) -> Path:
+        if self.source and self.manifest and not self.receipt:
+            self.receipt = pull(self.manifest)
+        if self.receipt:
+            self.receipt.require_intact()
+        return self.path or Receipt(self.manifest).model

@@ -48,16 +48,21 @@ def _extent(path: Path, name: str, entry: Any) -> tuple[int, int]:
     return begin, end
 
 
+def header_of(path: Path) -> tuple[dict[str, Any], int]:
+    """And where the data starts."""
+    with opened(path) as file:
+        header_bytes = int.from_bytes(file.read(8), "little")
+        if header_bytes > MAX_HEADER_BYTES or (text := file.read(max(1, header_bytes)))[:1] != b"{":
+            raise CheckpointError(f"{path} is not a safetensors file.")
+    if len(text) < header_bytes:
+        raise CheckpointError(f"{path} is cut short inside its header; download it again.")
+    return parse_object(text, f"The header of {path}"), 8 + header_bytes
+
+
 def map_file(path: Path) -> dict[str, StoredTensor]:
+    header, start = header_of(path)
     with opened(path) as file:
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    header_bytes = int.from_bytes(mapping[:8], "little")
-    if mapping[8:9] != b"{" or header_bytes > MAX_HEADER_BYTES:
-        raise CheckpointError(f"{path} is not a safetensors file.")
-    start = 8 + header_bytes
-    if start > len(mapping):
-        raise CheckpointError(f"{path} is cut short inside its header; download it again.")
-    header = parse_object(mapping[8:start], f"The header of {path}")
     header.pop("__metadata__", None)
 
     extents = sorted((*_extent(path, name, entry), name) for name, entry in header.items())

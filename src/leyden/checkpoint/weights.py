@@ -31,6 +31,13 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    @property
+    def used_bytes(self) -> int:
+        return sum(tensor.data.size for tensor in self._used.values())
+
     def fingerprint(self) -> str:
         """Changes with the config, or a file's size, time or sampled content. A full hash would take minutes."""
         digest = hashlib.sha256(read_text(self.folder / "config.json").encode())

@@ -11,15 +11,21 @@ from leyden.cli.chat import chat
 from leyden.cli.check import check
 from leyden.cli.compare import compare
 from leyden.cli.connect import connect
+from leyden.cli.fit import fit
+from leyden.cli.models import models, pull, remove, verify
 from leyden.cli.profile import profile
 from leyden.cli.record import record
 from leyden.cli.report import report
 from leyden.cli.serve import serve
+from leyden.cli.services import down, logs, ps, recipes
+from leyden.cli.up import up
 from leyden.errors import LeydenError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for panel, commands in {
     "Engine": (chat, serve, connect, profile),
+    "Models": (pull, verify, models, remove, fit),
+    "Hosting": (up, ps, logs, down, recipes),
     "Lab": (check, bench, record, compare, report),
 }.items():
     for command in commands:

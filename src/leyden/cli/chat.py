@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
-from leyden.cli.options import MaxModelLen, Model, Speculate, Threads, speculation
+from leyden.cli.fit import require_room
+from leyden.cli.options import Force, MaxModelLen, Model, Speculate, Threads, speculation
 from leyden.errors import RequestError
 
 if TYPE_CHECKING:
@@ -82,11 +83,14 @@ def chat(
     max_model_len: MaxModelLen = None,
     threads: Threads = None,
     speculate: Speculate = "auto",
+    force: Force = False,
 ) -> None:
     """Talk to a model. The answer streams to stdout; its thinking and its speed go to stderr."""
     from leyden.library import LLM, Sampling
 
     sampling = Sampling(temperature=temperature, seed=seed, max_tokens=max_tokens)
+    if not force:
+        require_room(model, max_model_len, speculate)
     llm = LLM(model, threads=threads, max_model_len=max_model_len, speculate=speculation(speculate))
     if prompt is None:
         _converse(llm, sampling)

@@ -32,12 +32,16 @@ class Endpoint:
     model: str
     context: int | None
     key_file: Path | None
+    routed: bool = False  # a router sends each x-session-id to one replica
 
     def exports(self, key_name: str, **values: object) -> str:
         """The key is read when the lines are run, and so is never printed."""
         key = f'"$(cat {shlex.quote(str(self.key_file))})"' if self.key_file else "none"
         lines = [f"export {name}={shlex.quote(str(value))}" for name, value in values.items() if value is not None]
         return "\n".join([*lines, f"export {key_name}={key}"])
+
+
+_SESSIONS = ' Pass extra_headers={"x-session-id": ID}, with an ID for each conversation, to keep it on its replica.'
 
 
 def _toml(text: str) -> str:
@@ -57,6 +61,8 @@ def _codex(server: Endpoint) -> tuple[str, str]:
         f"model_catalog_url = {_toml(server.url + '/v1/models')}",
     ]
     note = "Put this in ~/.codex/config.toml."
+    if server.routed:
+        lines.append('env_http_headers = { "x-session-id" = "PWD" }')  # each project keeps to one replica
     if server.key_file:
         lines.append('env_key = "LEYDEN_API_KEY"')
         note += f" Before starting Codex: {server.exports('LEYDEN_API_KEY')}"
@@ -85,17 +91,20 @@ def _claude_code(server: Endpoint) -> tuple[str, str]:
 
 def _open_webui(server: Endpoint) -> tuple[str, str]:
     note = "Run these lines before Open WebUI's first start. Set the connection's provider to llama.cpp for reasoning."
-    return note, server.exports("OPENAI_API_KEY", OPENAI_API_BASE_URL=server.url + "/v1")
+    chats = {"ENABLE_FORWARD_USER_INFO_HEADERS": "true", "FORWARD_SESSION_INFO_HEADER_CHAT_ID": "x-session-id"}
+    return note, server.exports(
+        "OPENAI_API_KEY", OPENAI_API_BASE_URL=server.url + "/v1", **(chats if server.routed else {})
+    )
 
 
 def _openai(server: Endpoint) -> tuple[str, str]:
     note = f"Run these lines before a program that uses the openai SDK, and ask for the model {server.model!r}."
-    return note, server.exports("OPENAI_API_KEY", OPENAI_BASE_URL=server.url + "/v1")
+    return note + _SESSIONS * server.routed, server.exports("OPENAI_API_KEY", OPENAI_BASE_URL=server.url + "/v1")
 
 
 def _anthropic(server: Endpoint) -> tuple[str, str]:
     note = f"Run these lines before a program that uses the anthropic SDK, and ask for the model {server.model!r}."
-    return note, server.exports("ANTHROPIC_API_KEY", ANTHROPIC_BASE_URL=server.url)
+    return note + _SESSIONS * server.routed, server.exports("ANTHROPIC_API_KEY", ANTHROPIC_BASE_URL=server.url)
 
 
 _WRITERS = dict(zip(Client, (_codex, _claude_code, _opencode, _open_webui, _openai, _anthropic), strict=True))
@@ -118,22 +127,32 @@ def _served_model(url: str, key: str | None) -> tuple[str, int | None]:
             if response.status == 401:
                 raise LeydenError(f"{url} wants {'another' if key else 'a'} key; name its file with --api-key-file.")
             card = json.loads(response.read(1 << 20))["data"][0]
-            return str(card["id"]), int(card["max_model_len"])
+            return str(card["id"]), int(size) if (
+                size := card.get("max_model_len") or card.get("meta", {}).get("n_ctx")
+            ) else None
     except OSError:
         print(f"No server answers at {url}, so the model's name and context are not filled in.", file=sys.stderr)
         return "leyden", None
-    except (HTTPException, ValueError, LookupError, TypeError):
-        raise LeydenError(f"{url} does not answer as a Leyden server does.") from None
+    except (HTTPException, ValueError, LookupError, TypeError, AttributeError):
+        raise LeydenError(f"{url} does not answer as a model server does.") from None
 
 
 def connect(
     client: Annotated[Client, typer.Argument(case_sensitive=False)],
     url: Annotated[str, typer.Option(help="The server, which is asked for its model.")] = "http://127.0.0.1:8000",
     api_key_file: Annotated[Path | None, typer.Option(metavar="FILE", help="The server's key file.")] = None,
+    name: Annotated[str | None, typer.Option(help="A service of `leyden up`, in place of those two.")] = None,
 ) -> None:
     """Print a client's configuration. Where it belongs goes to stderr."""
-    url = url.rstrip("/").removesuffix("/v1")
+    url, routed = url.rstrip("/").removesuffix("/v1"), False
+    if name:
+        from leyden.runtimes.services import find
+
+        service = find(name)
+        url, api_key_file, routed = service.url or url, service.key_file, service.routed
     model, context = _served_model(url, read_key(api_key_file) if api_key_file else None)
-    note, config = _WRITERS[client](Endpoint(url, model, context, api_key_file and api_key_file.expanduser().resolve()))
+    note, config = _WRITERS[client](
+        Endpoint(url, model, context, api_key_file and api_key_file.expanduser().resolve(), routed)
+    )
     print(note, file=sys.stderr)
     print(config)

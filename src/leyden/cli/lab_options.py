@@ -12,7 +12,7 @@ import typer
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from leyden.lab.progress import Progress
+    from leyden.progress import Progress
 
 T = TypeVar("T")
 RESULTS = Path("leyden-lab")
@@ -54,8 +54,8 @@ def bars() -> Iterator["Progress"]:
     import rich.progress as parts
     from rich.console import Console
 
-    from leyden.lab.progress import Progress
     from leyden.lab.report.text import printable
+    from leyden.progress import Progress
 
     console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
     columns = (parts.TextColumn("{task.description}", markup=False), parts.BarColumn(), parts.TaskProgressColumn())

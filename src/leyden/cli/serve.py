@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from leyden.cli.options import MaxModelLen, Model, Speculate, Threads, size_option, speculation
+from leyden.cli.fit import require_room
+from leyden.cli.options import Force, MaxModelLen, Model, Speculate, Threads, size_option, speculation
 from leyden.keys import read_or_create_key
 
 
@@ -26,6 +27,7 @@ def serve(
     cache_size: Annotated[int | None, size_option("Memory for that state.", "half of what is left")] = None,
     cache_dir: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep it here too, across restarts.")] = None,
     cache_dir_size: Annotated[int | None, size_option("The most that DIR may hold.", "16GiB")] = None,
+    force: Force = False,
 ) -> None:
     """Serve a model through OpenAI's and Anthropic's APIs."""
     from leyden.engine.channel import log_to_stderr
@@ -53,4 +55,6 @@ def serve(
     )
     access = Access.of(host, read_or_create_key(api_key_file) if api_key_file else None, allow_origin or ())
     with run.listen(host, port, access) as listener:
+        if not force:
+            require_room(model, max_model_len, speculate, kv_cache_dtype == "int8")
         run.serve(listener, find_model(model), served_model_name or model, options, max_queue, access)

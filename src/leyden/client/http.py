@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -117,6 +118,14 @@ class Client:
             reply.take(route, json.loads(event), clock())
         if not (reply.finish or reply.error or (splitter.done and reply.chunks)):
             reply.error = "the stream ended before the reply did"
+
+
+async def status_of(url: str) -> int | None:
+    """Of its /health, which needs no key. Some servers answer 503 while they load, and some have no such route."""
+    async with Client(Target(url)) as client:
+        with suppress(UnreachableError):
+            return (await client.fetch("/health"))[0]
+    return None
 
 
 async def _note_reuse(_: object, context: SimpleNamespace, __: object) -> None:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from leyden.checkpoint.config import Config
-from leyden.checkpoint.locate import locate
+from leyden.checkpoint.locate import Reference
+from leyden.checkpoint.sizes import Sizes
 from leyden.checkpoint.weights import Weights
 from leyden.engine.types import EngineInfo, EngineOptions
-from leyden.errors import LeydenError
-from leyden.models import architecture, memory
+from leyden.errors import CheckpointError, LeydenError
+from leyden.models import architecture, memory, shape_of
 from leyden.models.base import State
 from leyden.ops import machine
 from leyden.ops.backend import ARITHMETIC_VERSION, Backend, Batch, Tensor
@@ -21,8 +22,12 @@ MAX_THREADS = 1024
 
 
 def find_model(model: str | Path) -> Path:
-    """The folder of a model that the engine can run, downloaded if `model` is a hub name."""
-    return locate(model, architecture)
+    """The folder of a model that the engine can run. A hub name is downloaded once its config has been accepted."""
+    reference = Reference.of(model)
+    if reference.gguf:
+        raise CheckpointError(f"{model} is a GGUF file; Leyden reads a folder of safetensors.")
+    architecture(Config.read(reference.path / "config.json") if reference.path else reference.config)
+    return reference.fetch()
 
 
 def thread_count(asked: int | None) -> int:
@@ -46,10 +51,10 @@ class Runner:
         self.model = build(config, self.weights, self.ops)
         self.predictor = self.model.load_predictor() if options.drafts != 0 else None
 
-        limit = machine.memory_limit()
-        fits = self.weights.mapped_bytes + memory.ENGINE_BYTES <= limit
-        self.warming = self.weights.touch() if fits else iter(())
-        left = memory.state_bytes(limit, self.weights.mapped_bytes)
+        sizes = Sizes(self.weights.mapped_bytes, tensors=len(self.weights))
+        limit = machine.memory_limit() - memory.workspace_bytes(shape_of(config), sizes, options.step_tokens)
+        self.warming = self.weights.touch() if self.weights.used_bytes <= limit else iter(())
+        left = memory.state_bytes(limit, self.weights.used_bytes)
         budget, self.cache_bytes = memory.with_cache(left, options.cache_bytes, limit)
         length, self.state_bytes = self._fit(options.max_model_len, options.state_bytes or budget, limit)
         self.info = EngineInfo(self.ops.name, threads, self.model.vocab_size, length, self.cache_bytes)
@@ -67,7 +72,7 @@ class Runner:
         if not 2 <= length <= longest:
             raise LeydenError(f"max_model_len must be from 2 to this model's {longest:,} tokens, not {length:,}.")
         needed = memory.sequence_bytes(layout, length)
-        if needed > max(budget, limit - memory.ENGINE_BYTES):
+        if needed > max(budget, limit):
             raise LeydenError(f"A context of {length:,} tokens needs {needed >> 20:,} MiB, more than this machine has.")
         return length, max(budget, needed)
 

@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from leyden.client.http import Client, UnreachableError
+from leyden.client.http import status_of
 from leyden.client.target import SILENCE_SECONDS, Target, base_url
 from leyden.errors import LeydenError
 from leyden.keys import read_key
@@ -30,13 +30,6 @@ _SECRET_SETTING = re.compile(rf"((?<!\S)-{_SECRET}[= ]|\b{_SECRET}=)\S+", re.IGN
 class Started:
     url: str
     program: Program | None
-
-
-async def status_of(url: str) -> int | None:
-    async with Client(Target(url)) as client:
-        with suppress(UnreachableError):
-            return (await client.fetch("/health"))[0]
-    return None
 
 
 class Arm(Settings):
@@ -98,7 +91,6 @@ class Arm(Settings):
             yield Started(self.address(port), program)
 
     async def ready(self, server: Started) -> None:
-        """Some servers listen while they load, and answer 503. Some have no /health at all."""
         try:
             async with asyncio.timeout(self.start_timeout):
                 while (await status_of(server.url) or 503) >= 500:

@@ -14,11 +14,11 @@ from leyden.client.runtime import Runtime, counters
 from leyden.errors import LeydenError
 from leyden.lab.driver import Exchange, Session, Traffic, drive
 from leyden.lab.metrics import distribution
-from leyden.lab.progress import Progress
 from leyden.lab.prose import new_id
 from leyden.lab.records import Cell, Request
 from leyden.lab.reuse import Reuse
 from leyden.lab.shards import drive_in_shards
+from leyden.progress import Progress
 
 _MOST_BUSY, _LEAST_PAUSE_SECONDS = 0.6, 0.025
 

@@ -7,10 +7,10 @@ from leyden.lab.claims import make_claims
 from leyden.lab.evidence import Evidence
 from leyden.lab.guard import barring
 from leyden.lab.plan import Plan
-from leyden.lab.progress import Progress
 from leyden.lab.records import Claim, Configuration, Run, Slot
 from leyden.lab.runs import Runner
 from leyden.lab.store import Store
+from leyden.progress import Progress
 
 
 def schedule(arms: Sequence[Arm], starts: int) -> list[tuple[Arm, str, int]]:
@@ -44,7 +44,7 @@ async def compare(plan: Plan, store: Store, progress: Progress, retry: bool = Fa
             what = f"{arm.name}: {f'start {round}' if role == 'start' else role}"
             progress.stage(what, done, total)
             if arm.name not in hashes:
-                progress.step("hashing its weights")
+                progress.step("hashing its weights" if arm.weights else "preparing")
                 hashes[arm.name] = await arm.weight_hashes()
             guarded = plan.check if role == "guard" else None
             runner = Runner(arm, store, plan.workloads, guarded, progress, plan.processes, hashes[arm.name])

@@ -1,5 +1,6 @@
 """The runs of one comparison, arranged by arm, cell and start; and what they leave untested."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -61,8 +62,13 @@ class Evidence:
         """For a claim that rests on these cells."""
         found = [line for arm in self.arms for line in self._of_arm(arm)]
         for arm, runs in self.starts.items():
+            alike: dict[str, tuple[str, dict[str, None]]] = {}  # warnings that differ only in their numbers
             for cell in (cell for run in runs.values() for cell in run.cells if cell.name in names):
-                found += [*cell.notes, *(f"{arm}, {cell.name}: {warning}" for warning in warnings(cell))]
+                found += cell.notes
+                for warning in warnings(cell):
+                    alike.setdefault(re.sub(r"\d+", "", warning), (warning, {}))[1][cell.name] = None
+            for warning, (first, *others) in alike.values():
+                found.append(f"{arm}, {first}{f' (and likewise {len(others)} more)' * bool(others)}: {warning}")
         if any(map(self.lengths_differ, names)):
             found.append("The arms wrote replies of different lengths, so their total times do not compare.")
         runtimes = [c.runtime for run in self.runs if (c := self.configurations[run.configuration]).runtime]

@@ -37,7 +37,7 @@ class Measure:
         return f"{value:.1%}" if self.unit == "%" and value is not None else number(value)
 
     def show_gap(self, gap: float) -> str:
-        return f"{100 * gap:+.1f} points" if self.unit == "%" else f"{gap:+.3g}" if self.additive else f"{gap:+.1%}"
+        return f"{100 * gap:+.1f} pt" if self.unit == "%" else f"{gap:+.3g}" if self.additive else f"{gap:+.1%}"
 
     @property
     def heading(self) -> str:

@@ -12,6 +12,7 @@ from leyden.lab.statistics import percentile
 
 WEAK_BELOW = 100  # samples, for a p99
 MOST_LAG_MS = 5
+_TEMPLATE_TOKENS = 96  # that may come before a prompt's id
 
 
 def _prefill_rate(request: Request) -> float | None:
@@ -136,7 +137,8 @@ def warnings(cell: Cell) -> list[str]:
     if any(request.counted_by == "chunks" for request in requests):
         found.append("The server gave no usage, so chunks were counted as tokens.")
     hit, best = _share(requests, lambda r: r.cached_tokens), _share(requests, lambda r: r.reusable_tokens)
-    if cell.alike and hit is not None and best is not None and hit > best + 0.25:
+    template = _TEMPLATE_TOKENS * len(requests) / max(1, sum(request.prompt_tokens or 0 for request in requests))
+    if cell.alike and hit is not None and best is not None and hit > best + template + 0.05:
         found.append(f"The cache gave {hit:.0%} of prompts that should share {best:.0%}, so they were not cold.")
     late = distribution(request.late_ms for request in cell.requests)["p99"] or 0
     if (lag := max(cell.lag_p99_ms or 0, late)) > MOST_LAG_MS:

@@ -49,13 +49,21 @@ def _tables(given: dict[str, Any], name: str, path: Path) -> list[dict[str, Any]
     return tables
 
 
+def _arm(table: dict[str, Any], where: str, folder: Path) -> Arm:
+    if "recipe" in table:
+        from leyden.lab.recipe_arms import recipe_arm
+
+        return recipe_arm(table, where, folder)
+    return parse(Arm, table, where, folder)
+
+
 def read_plan(path: Path, kinds: Mapping[str, type[Workload]] = KINDS) -> Plan:
     try:
         given = tomllib.loads("".join(read_lines(path, "plan", MOST_PLAN_MIB)))
     except (ValueError, RecursionError) as error:
         raise LeydenError(f"The plan {path} is not TOML: {error}.") from None
     folder, workloads = path.parent.absolute(), []
-    arms = [parse(Arm, table, f"{path}, arm {n}", folder) for n, table in enumerate(_tables(given, "arm", path), 1)]
+    arms = [_arm(table, f"{path}, arm {n}", folder) for n, table in enumerate(_tables(given, "arm", path), 1)]
     for n, table in enumerate(_tables(given, "workload", path), 1):
         if not isinstance(kind := table.pop("kind", None), str) or kind not in kinds:
             raise LeydenError(f"{path}, workload {n}: kind must be one of {', '.join(kinds)}.")

@@ -8,19 +8,19 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 
-from leyden.client.http import Client
+from leyden.client.http import Client, status_of
 from leyden.client.reply import CHAT, COMPLETIONS, Json
 from leyden.client.runtime import Runtime, identify
 from leyden.client.target import is_loopback
 from leyden.errors import LeydenError
-from leyden.lab.arms import Arm, Started, status_of
+from leyden.lab.arms import Arm, Started
 from leyden.lab.bench import Bench, RunError
 from leyden.lab.guard import GuardSettings, guard
-from leyden.lab.progress import Progress
 from leyden.lab.prose import new_id
 from leyden.lab.records import Configuration, Run, Slot
 from leyden.lab.store import Store
 from leyden.lab.workloads import Workload
+from leyden.progress import Progress
 from leyden.runtimes.hardware import hardware, readings
 from leyden.runtimes.process import StartError
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from leyden.checkpoint.config import Config
 from leyden.checkpoint.weights import Weights
 from leyden.models.base import Attention, Linear, RmsNorm, State, StateLayout, head_dim
+from leyden.models.memory import Shape, attention_shape
 from leyden.ops.backend import Backend, Batch, Rotation, Tensor
 
 
@@ -29,6 +30,11 @@ def rope_frequencies(config: Config) -> list[float]:
     context = rope.size("original_max_position_embeddings")
     kept = [min(1, max(0, (context * f / math.tau - low) / (high - low))) for f in frequencies]
     return [f * (share + (1 - share) / factor) for f, share in zip(frequencies, kept, strict=True)]
+
+
+def shape(config: Config) -> Shape:
+    working = 5 * config.size("hidden_size") + 4 * config.size("intermediate_size")
+    return attention_shape(config, config.size("num_hidden_layers"), working)
 
 
 class Layer:

@@ -1,24 +1,71 @@
-"""How much memory is left for the state of sequences, and how long a sequence that allows."""
+"""The sums of memory: what a model needs by its config alone, and how what is left is shared out."""
 
+from dataclasses import dataclass
+
+from leyden.checkpoint.config import Config
+from leyden.checkpoint.sizes import Sizes
 from leyden.errors import LeydenError
-from leyden.models.base import StateLayout
+from leyden.models.base import StateLayout, head_dim
 from leyden.ops.backend import PAGE_TOKENS
 
-ENGINE_BYTES = 1 << 30  # the engine's and the server's processes, with a full step's working memory
 LEAST_STATE_BYTES = 1 << 30  # when the weights do not fit, and are paged in as they are used
+STEP_TOKENS = 1024
+# The server's and the engine's processes, as measured: Python with its modules, a tokenizer, and each tensor's objects.
+_PROCESS_BYTES, _BYTES_A_TOKEN_ID, _BYTES_A_TENSOR = 100 << 20, 1500, 1500
+_PAGE_TABLE_SHARE = 512
 
 
-def state_bytes(memory: int, mapped_bytes: int) -> int:
-    return max(memory - mapped_bytes - ENGINE_BYTES, min(LEAST_STATE_BYTES, memory // 4))
+@dataclass(frozen=True)
+class Shape:
+    """What decides a model's memory. Values are counted over all layers, for one sequence."""
+
+    max_context: int
+    vocab_size: int
+    hidden: int
+    kv_layers: int
+    kv_heads: int
+    head_dim: int
+    step_values: int  # that a step holds at once, for each of its tokens
+    conv_values: int = 0
+    state_values: int = 0
+
+    @property
+    def kv_values(self) -> int:
+        """For one token in one layer."""
+        return 2 * self.kv_heads * self.head_dim
+
+
+def attention_shape(config: Config, layers: int, step_values: int) -> Shape:
+    heads = config.size("num_key_value_heads", config.size("num_attention_heads"))
+    context, vocabulary = config.size("max_position_embeddings"), config.size("vocab_size")
+    return Shape(context, vocabulary, config.size("hidden_size"), layers, heads, head_dim(config), step_values)
+
+
+def layer_kv_bytes(shape: Shape, tokens: int, narrow: bool) -> int:
+    values = shape.head_dim + -(-shape.head_dim // 32) * 32
+    return -(-tokens // PAGE_TOKENS) * PAGE_TOKENS * shape.kv_heads * (values + 8 if narrow else 2 * values)
+
+
+def workspace_bytes(shape: Shape, sizes: Sizes, tokens: int) -> int:
+    """All that Leyden's processes take besides weights and state, if that many tokens are there to compute."""
+    fixed = _PROCESS_BYTES + _BYTES_A_TOKEN_ID * shape.vocab_size + _BYTES_A_TENSOR * sizes.tensors
+    return fixed + sizes.weights // _PAGE_TABLE_SHARE + 4 * shape.step_values * min(tokens, STEP_TOKENS)
+
+
+def state_bytes(memory: int, weight_bytes: int) -> int:
+    """`memory`, here and below, is what the workspace leaves."""
+    return max(memory - weight_bytes, min(LEAST_STATE_BYTES, memory // 4))
 
 
 def with_cache(state: int, cache: int | None, memory: int) -> tuple[int, int]:
     """The budget for all state, and the cache's part of it. Running sequences keep at least their half."""
     if cache is None:
         return state, state // 2
-    most = max(state, memory - ENGINE_BYTES)
+    most = max(state, memory)
     if not 0 <= cache <= most:
-        raise LeydenError(f"A cache of {cache >> 20:,} MiB does not fit in this machine's {memory >> 20:,} MiB.")
+        raise LeydenError(
+            f"A cache of {cache >> 20:,} MiB does not fit in the {memory >> 20:,} MiB that this machine has left."
+        )
     return min(most, max(state, cache + state // 2)), cache
 
 

@@ -1,13 +1,16 @@
 """Nemotron-H: each block is one mixer (Mamba-2, a mixture of experts, or attention without positions)."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 from leyden.checkpoint.config import Config
 from leyden.checkpoint.formats import Weight
 from leyden.checkpoint.weights import Weights
 from leyden.models.base import Attention, Linear, RmsNorm, State, StateLayout
+from leyden.models.memory import Shape, attention_shape
 from leyden.ops.backend import Backend, Batch, Tensor
 
 Mixer: TypeAlias = Callable[[Tensor, State, Batch], Tensor]
@@ -99,6 +102,21 @@ def _block_kinds(config: Config) -> list[str]:
         if str(kind) not in _MIXERS:
             raise config.refuse(key, f"and Leyden does not run blocks of the kind {kind!r}")
     return list(kinds)
+
+
+def shape(config: Config) -> Shape:
+    kinds = Counter(_MIXERS[kind] for kind in _block_kinds(config))
+    hidden, inner, channels, state, experts = config.size("hidden_size"), 0, 0, 0, 0
+    if kinds[Mamba]:
+        inner, state = config.size("mamba_num_heads") * config.size("mamba_head_dim"), config.size("ssm_state_size")
+        channels = inner + 2 * config.size("n_groups") * state
+    if kinds[Moe]:
+        experts = config.size("num_experts_per_tok") * (hidden + config.size("moe_intermediate_size") * 5 // 4)
+    conv = kinds[Mamba] and kinds[Mamba] * (config.size("conv_kernel") - 1) * channels
+    working = 4 * hidden + 5 * inner + 2 * channels + experts
+    return replace(
+        attention_shape(config, kinds[Attention], working), conv_values=conv, state_values=kinds[Mamba] * inner * state
+    )
 
 
 class Mtp:

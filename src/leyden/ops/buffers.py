@@ -31,6 +31,8 @@ class Buffers:
         if not _LEAST <= (count := rows * columns) <= _MOST:
             return np.empty((rows, columns), _FLOAT)
         size = 4 << (count - 1).bit_length()
+        # A larger one will do, or steps of each size would keep their own.
+        size = min((held for held, free in self._free.items() if free and held >= size), default=size)
         mapping = free.pop() if (free := self._free[size]) else anonymous(size, huge=True)
         array: Floats = np.ndarray((rows, columns), _FLOAT, mapping)
         weakref.finalize(array, free.append, mapping)

@@ -80,6 +80,10 @@ def hardware() -> Hardware:
     )
 
 
+def free_gpu_bytes() -> list[int | None]:
+    return [memory.free if (memory := _nvml(pynvml.nvmlDeviceGetMemoryInfo, handle)) else None for handle in _handles()]
+
+
 def readings() -> dict[str, float]:
     """Clocks, temperatures and power, as far as the machine shows them."""
     values: dict[str, float | None] = {}

@@ -9,7 +9,7 @@ import subprocess
 import threading
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -20,6 +20,8 @@ GRACE_SECONDS = 30
 # Its standard input closes when its parent dies.
 _WATCHDOG = f'read _; kill -s TERM -- "-$0" || exit; sleep {GRACE_SECONDS}; kill -s KILL -- "-$0"'
 _TELLING = re.compile(r"error|exception|failed|fatal|out of memory|not found|no such|^leyden:", re.IGNORECASE)
+_RAISED = re.compile(r"\b\w+(Error|Exception): |^leyden: |: error: ")
+_AFTERWORD = re.compile("root cause above|exiting due to|Received sigquit")
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
@@ -27,21 +29,38 @@ class StartError(LeydenError):
     """A program could not be started, or ended before its work was done."""
 
 
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+    return free_ports(1)[0]
 
 
-def last_words(log: Path) -> str:
-    """The line of a log that most likely says why its program ended."""
+def _last_lines(log: Path) -> list[str]:
     try:
         with log.open("rb") as file:
             file.seek(max(0, log.stat().st_size - (1 << 16)))
-            lines = [line.strip() for line in _ESCAPES.sub("", file.read().decode(errors="replace")).splitlines()]
+            text = _ESCAPES.sub("", file.read().decode(errors="replace"))
     except OSError:
-        return ""
-    lines = [line for line in lines if line and not re.search("root cause above|exiting due to", line)]
-    return next((line for line in reversed(lines) if _TELLING.search(line)), lines[-1] if lines else "")[-400:]
+        return []
+    return [line for line in map(str.strip, text.splitlines()) if line]
+
+
+def last_line(log: Path) -> str:
+    return "".join(_last_lines(log)[-1:])
+
+
+def cause_of(name: str, status: int, log: Path) -> str:
+    """With the line of its log that most likely says why it ended: the last ones often just say that it did."""
+    how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+    how += ", as it is when memory runs out" if status in (-signal.SIGKILL, 128 + signal.SIGKILL) else ""
+    lines = [line for line in _last_lines(log) if not _AFTERWORD.search(line)]
+    telling = [line for line in lines if _RAISED.search(line)][-1:] or [
+        line for line in lines if _TELLING.search(line)
+    ][-3:]
+    return f"{name} {how}" + (f": {' / '.join(telling or lines[-1:])[-600:]}" if lines else ".")
 
 
 def memory_of(process: psutil.Process) -> tuple[int, int]:
@@ -103,10 +122,7 @@ class Program:
         return status
 
     def cause(self) -> str:
-        status = self.status or 0
-        how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
-        how += ", as it is when memory runs out" if status == -signal.SIGKILL else ""
-        return f"{self.name} {how}" + (f": {words}" if (words := last_words(self.log)) else ".")
+        return cause_of(self.name, self.status or 0, self.log)
 
     def _signal(self, number: int) -> None:
         with suppress(ProcessLookupError, PermissionError):

@@ -85,8 +85,10 @@ class Repeats:
             grain, block = f"only at saved states: a prompt that branches lost up to {lost:,} tokens", 0
         else:
             grain = f"in blocks of {block:,} tokens" if block > 1 else "at any token"
-        cause = f"A second turn found {later.cached_tokens:,} of {size:,} tokens cached. It resumes {grain}."
-        return Passed(cause, {"cached": later.cached_tokens, "of": size, "granularity": block or None})
+        cause = (
+            f"A second turn found {later.cached_tokens:,} of {later.prompt_tokens:,} tokens cached. It resumes {grain}."
+        )
+        return Passed(cause, {"cached": later.cached_tokens, "of": later.prompt_tokens, "granularity": block or None})
 
     async def cached(self) -> Passed:
         _, cold, warm = await self._cold_and_warm()

@@ -10,6 +10,7 @@ from leyden.client.reply import Json, Reply
 from leyden.client.runtime import Runtime
 from leyden.lab.settings import OneOrMore, Seconds, Settings, Tokens
 
+_SHORT_REPLY = 128
 ItemName = Literal["answer", "json", "tools", "usage", "context", "recall", "cache", "repeat-cached", "repeat-loaded"]
 
 
@@ -58,7 +59,8 @@ def require_end(reply: Reply) -> Reply:
         raise Failed(f"Thinking is in the answer: {quoted(reply.text)}.", "Turn on the server's reasoning parser.")
     if reply.finish == "length":
         what = "while still thinking" if reply.reasoning and not reply.text else f"with {quoted(reply.text)}"
-        raise Failed(f"The reply ran into its limit of tokens {what}.", f"Try more --max-tokens. {WEAK_MODEL}", "model")
+        hint = f"Try more --max-tokens. {WEAK_MODEL}" if reply.reasoning else WEAK_MODEL
+        raise Failed(f"The reply ran into its limit of tokens {what}.", hint, "model")
     return reply
 
 
@@ -77,10 +79,12 @@ class Subject:
 
     async def chat(self, body: Json, thinking: bool = False, accounted: bool = False) -> Reply:
         dialect = self.runtime.dialect
-        settings = {"temperature": 0, "top_p": 1, "seed": 0, "max_tokens": self.room} | dialect.neutral
+        settings = {"temperature": 0, "top_p": 1, "seed": 0} | dialect.neutral
         body = settings | ({} if thinking else dialect.no_thinking) | body
-        exposed = accounted and self.runtime.name in ("leyden", "vllm")
-        reply = await self.client.generate(body | {"return_token_ids": True} if exposed else body)
+        exposed = {"return_token_ids": True} if accounted and self.runtime.name in ("leyden", "vllm") else {}
+        reply = await self.client.generate({"max_tokens": min(self.room, _SHORT_REPLY)} | body | exposed)
+        if reply.finish == "length" and reply.reasoning and "max_tokens" not in body and self.room > _SHORT_REPLY:
+            reply = await self.client.generate({"max_tokens": self.room} | body | exposed)  # only thinking needs more
         if accounted and not reply.error:
             self.ledger.append((body, reply))
         return reply

@@ -43,7 +43,14 @@ class _Drawing:
         size = 5 if len(points) < 60 else 2
         xs, ys = [x for x, _ in points], [y for _, y in points]
         axes.plot(
-            xs, ys, color=self.colour[arm], marker=self.marker[arm], markersize=size, linestyle=style, linewidth=1.2
+            xs,
+            ys,
+            clip_on=False,
+            color=self.colour[arm],
+            marker=self.marker[arm],
+            markersize=size,
+            linestyle=style,
+            linewidth=1.2,
         )
 
     def pareto(self, figure: Figure, cells: Sequence[Cell]) -> None:

@@ -1,4 +1,4 @@
-"""How the lab tells of its progress. This one says nothing; the command line draws bars."""
+"""How long work tells of its progress. This one says nothing; the command line draws bars."""
 
 
 class Progress:

@@ -1,0 +1,119 @@
+"""leyden fit"""
+
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from leyden.cli.lab_options import AsJson, screen
+from leyden.cli.options import Model
+
+if TYPE_CHECKING:
+    from leyden.runtimes.fit import Fit
+
+Runtime = Literal["auto", "leyden", "vllm", "sglang", "llama.cpp"]
+Gpu = Annotated[str | None, typer.Option(metavar="NAME", help="Such as h100, in place of this machine.")]
+Context = Annotated[int | None, typer.Option("--max-model-len", "--context", min=2, help="Tokens of prompt and reply.")]
+Drafter = Annotated[
+    Literal["auto", "off", "mtp", "dflash", "dspark"] | None, typer.Option(show_default=False, help="The drafter.")
+]
+KvType = Annotated[Literal["fp8", "int8"] | None, typer.Option(help="Keys and values in 8 bits.")]
+TensorParallel = Annotated[int | None, typer.Option("--tp", min=1, max=1024, help="GPUs that share the model.")]
+
+
+def require_room(model: str, context: int | None, speculate: str, narrow_kv: bool = False) -> None:
+    """For Leyden's own engine, before any weights are downloaded."""
+    from leyden.checkpoint.locate import Reference
+    from leyden.models import architecture
+    from leyden.ops.machine import memory_limit
+    from leyden.runtimes.devices import cpu
+    from leyden.runtimes.fit import Demand, require_fit
+
+    config, sizes = Reference.of(model).described
+    if config:
+        architecture(config)
+        demand = Demand(context=context, narrow_kv=narrow_kv, mtp=speculate.lower() not in ("off", "0"))
+        require_fit(model, config, sizes, cpu(memory_limit()), demand)
+
+
+def _print(model: str, found: "Fit", changes: list[str]) -> None:
+    from leyden.lab.report.tables import Row, Table
+    from leyden.lab.report.text import print_table
+    from leyden.runtimes.fit import gib
+
+    parts = {
+        "Weights": found.weights_bytes - found.unused_weights_bytes,
+        "Keys and values": found.kv_bytes,
+        "Recurrent state": found.recurrent_bytes,
+        "Drafter, besides those": found.drafter_bytes,
+        "Workspace": found.workspace_bytes,
+        "Total" + " of what is known" * bool(found.unknown): found.total_bytes,
+        "Memory": found.memory_bytes,
+    }
+    context = f"{found.concurrency} x {found.context:,} tokens" if found.context else "any context"
+    print(f"{model} with {found.runtime} on {found.device}, for {context}:")
+    rows = [Row([name, "unknown" if size is None else gib(size)]) for name, size in parts.items()]
+    print_table(screen(), Table("", ["Part", "Size"], rows, range(1, 2)))
+    if found.fits:
+        print(f"What can be computed fits. Unknown: {'; '.join(found.unknown)}." if found.unknown else "It fits.")
+    else:
+        print("It does not fit." + (f" It would with {', or with '.join(changes)}." if changes else ""))
+    if found.largest_context:
+        print(f"The largest context at this concurrency is {found.largest_context:,} tokens.")
+    if found.decode_ceiling_tps:
+        print(
+            f"Memory bandwidth allows at most {found.decode_ceiling_tps:,.1f} tokens/s for one stream without drafts."
+        )
+
+
+def fit(
+    model: Model,
+    gpu: Gpu = None,
+    runtime: Annotated[Runtime, typer.Option(help="auto is vllm on a GPU, else leyden.")] = "auto",
+    context: Context = None,
+    concurrency: Annotated[int, typer.Option("--concurrency", "--max-num-seqs", min=1, help="Sequences at once.")] = 1,
+    speculate: Drafter = None,
+    kv_cache_dtype: KvType = None,
+    tensor_parallel: TensorParallel = None,
+    as_json: AsJson = False,
+) -> None:
+    """Work out a model's memory before downloading it. Exits with 1 if it does not fit."""
+    from leyden.checkpoint.locate import Reference
+    from leyden.errors import LeydenError
+    from leyden.models import architecture
+    from leyden.ops.machine import default_threads, memory_limit
+    from leyden.ops.metered import MeteredBackend
+    from leyden.runtimes import devices
+    from leyden.runtimes import fit as sums
+    from leyden.runtimes.choice import pin_of
+    from leyden.runtimes.recipes import family_of
+
+    reference, device = Reference.of(model), devices.named(gpu) if gpu else None
+    config, sizes = reference.described
+    device = device or (None if runtime == "leyden" else devices.local_gpu())
+    if runtime == "auto":
+        runtime = "llama.cpp" if reference.gguf else "vllm" if device else "leyden"
+    if runtime == "leyden" and (device or speculate in ("dflash", "dspark")):
+        raise LeydenError("Leyden's engine runs on CPUs only, and drafts with the MTP or by look-up.")
+    if tensor_parallel and not device:
+        raise typer.BadParameter("it needs a GPU.", param_hint="--tp")
+    if runtime == "leyden" and config:
+        architecture(config)
+    device = device or devices.cpu(memory_limit(), MeteredBackend(default_threads()).ceilings()["read"])
+    draft_bytes: int | None = 0
+    if speculate in ("dflash", "dspark"):
+        if not (draft := family_of(pin_of(reference)).drafts.get(speculate)):
+            raise LeydenError(f"No {speculate} drafter is known for {model}.")
+        draft_bytes = Reference.of(draft).outline()[1].weights or None
+    mtp = speculate == "mtp" or (runtime == "leyden" and speculate != "off")
+    demand = sums.Demand(
+        runtime, context, concurrency, bool(kv_cache_dtype), False, mtp, draft_bytes, tensor_parallel or 1
+    )
+    found = sums.fit(config, sizes, device, demand)
+    changes = [] if found.fits else sums.advice(config, sizes, device, demand)
+    if as_json:
+        print(json.dumps({"model": model} | asdict(found) | {"advice": changes}, indent=2))
+    else:
+        _print(model, found, changes)
+    raise typer.Exit(0 if found.fits else 1)

@@ -1,0 +1,149 @@
+"""leyden up"""
+
+import shlex
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from leyden.cli.fit import Context, Drafter, Gpu, KvType, Runtime, TensorParallel
+from leyden.cli.lab_options import bars, run
+from leyden.cli.options import Force, Model
+from leyden.errors import LeydenError
+
+if TYPE_CHECKING:
+    from leyden.client.target import Target
+    from leyden.progress import Progress
+    from leyden.runtimes.hosting import Deployment
+
+
+def _option(panel: str, meaning: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=meaning, rich_help_panel=panel, **more)
+
+
+async def _guard(target: "Target", workers: list[str], progress: "Progress") -> None:
+    """A model that is too weak for an item is a warning. Behind a router, each worker answers for itself too."""
+    from dataclasses import replace
+
+    from leyden.client.http import Client
+    from leyden.client.runtime import identify
+    from leyden.lab.guard import GuardSettings, guard
+
+    whole = GuardSettings(only=["answer", "json", "tools", "usage", "context", "recall"], patience=10, max_tokens=1024)
+    for n, url in enumerate([*workers, target.url]):
+        async with Client(replace(target, url=url, silence=900)) as client:
+            settings = GuardSettings(only=["usage"]) if n else whole
+            for item in await guard(client, await identify(client), settings, progress):
+                if item.blames == "server":
+                    raise LeydenError(
+                        f"The server at {url} fails the guard's item {item.name}: {item.cause} {item.hint or ''}"
+                    )
+                if item.status != "pass":
+                    progress.say(f"Warning: {item.name}: {item.cause} {item.hint or ''}")
+    progress.say("The guard found no fault in the server.")
+
+
+def _print_plan(deployment: "Deployment", as_compose: bool) -> None:
+    from leyden.runtimes.launch import compose
+
+    choice, key, members = deployment.choice, shlex.quote(str(deployment.site.key_file)), deployment.members()
+    first = [f"leyden pull {m.source}" for m in (choice.model, choice.draft) if m and m.source] if choice else []
+    if not deployment.site.key_file.exists():
+        first.append(f'(umask 077; mkdir -p "$(dirname {key})"; openssl rand -hex 32 > {key})')
+    text = compose(deployment.site, members) if as_compose else "\n\n".join(m.for_a_shell() for m in members) + "\n"
+    for line in first:
+        print(f"# First: {line}".replace("\n", " "))
+    print(text, end="")
+    if as_compose and deployment.routed:
+        print(f"# Then, on the host: {shlex.join(members[-1].command)}")
+
+
+def up(
+    model: Model,
+    flags: Annotated[list[str] | None, typer.Argument(metavar="[-- FLAGS]", help="For the runtime itself.")] = None,
+    runtime: Annotated[Runtime, typer.Option(help="auto picks for the hardware.")] = "auto",
+    recipe: Annotated[str | None, typer.Option(metavar="NAME", help="One of `leyden recipes`.")] = None,
+    name: Annotated[str | None, typer.Option(help="For ps, logs and down.", show_default="the model's")] = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    host: Annotated[str, typer.Option(help="There is no TLS: beyond loopback, use a network you trust.")] = "127.0.0.1",
+    api_key_file: Annotated[Path | None, typer.Option(metavar="FILE", show_default="a new key")] = None,
+    served_model_name: Annotated[str | None, typer.Option(help="Its name in the API.", show_default="MODEL")] = None,
+    context: Context = None,
+    max_num_seqs: Annotated[int | None, typer.Option(min=1, help="Requests in a batch.")] = None,
+    speculate: Drafter = None,
+    kv_cache_dtype: KvType = None,
+    program: Annotated[str | None, typer.Option(metavar="COMMAND", help="Run this, and no container.")] = None,
+    image: Annotated[str | None, typer.Option(help="In place of the pinned one.")] = None,
+    guard: Annotated[bool, typer.Option(help="Test the server before calling it ready.")] = True,
+    timeout: Annotated[float, typer.Option(min=1, metavar="SECONDS", help="For the start.")] = 1800,
+    force: Force = False,
+    replicas: Annotated[int, _option("More than one", "Servers here, behind a router.", min=0, max=64)] = 1,
+    worker: Annotated[
+        list[str] | None, _option("More than one", "A server elsewhere, with the same key.", metavar="URL")
+    ] = None,
+    tensor_parallel: TensorParallel = None,
+    nodes: Annotated[int, _option("More than one", "Machines that share the model.", min=1, max=1024)] = 1,
+    node_rank: Annotated[int, _option("More than one", "This machine's number; 0 is the head.", min=0)] = 0,
+    head: Annotated[str | None, _option("More than one", "The head's address.")] = None,
+    dry_run: Annotated[bool, _option("Without starting", "Print the commands.", "--dry-run")] = False,
+    compose: Annotated[bool, _option("Without starting", "Print a Compose file.", "--compose")] = False,
+    gpu: Gpu = None,
+) -> None:
+    """Download a model, start the runtime that suits this machine, and guard it. It stays up until `down`."""
+    import re
+
+    from leyden.client.target import base_url
+    from leyden.runtimes import hosting, launch, services
+    from leyden.runtimes.choice import Wishes, choose
+    from leyden.runtimes.process import free_port
+
+    dry, workers = dry_run or compose, list(map(base_url, worker or ()))
+    for wrong, flag, reason in (
+        (gpu and not dry, "--gpu", "it goes with --dry-run; a real start finds the GPU."),
+        (program and image, "--image", "it contradicts --program."),
+        (not replicas and not workers, "--replicas", "0 needs a --worker."),
+        (workers and not api_key_file, "--worker", "it needs --api-key-file, with the key that the workers have."),
+        (nodes > 1 and not re.fullmatch(r"[\w.:-]+", head or ""), "--nodes", "it needs --head, with an address."),
+        (node_rank >= nodes, "--node-rank", "it must be less than --nodes."),
+        (nodes > 1 and (replicas != 1 or workers), "--nodes", "it cannot go with replicas."),
+        (
+            (tensor_parallel or nodes) % nodes,
+            "--tp",
+            "it counts the GPUs of all nodes, so it is a multiple of --nodes.",
+        ),
+    ):
+        if wrong:
+            raise typer.BadParameter(reason, param_hint=flag)
+    launch.check_flags(flags or ())
+    wishes = Wishes(
+        model, runtime, recipe, gpu, context, max_num_seqs, speculate, kv_cache_dtype,
+        tensor_parallel, nodes, node_rank, head, replicas, program, image, served_model_name, flags or [], force, dry,
+    )  # fmt: skip
+    name = name or services.name_for(launch.served_name(wishes))
+    own_key = services.folder_of(name) / "key"
+    key_file = api_key_file.expanduser().absolute() if api_key_file else own_key
+    site = launch.Site(name, key_file, "127.0.0.1" if host == "localhost" else host)
+    if choice := choose(wishes) if replicas else None:
+        chosen, how = choice.recipe, "in a container" if choice.image else "as a local program"
+        tried = f"Leyden has run it {chosen.run}" if chosen.run else "Leyden's makers have never started it"
+        lines = [
+            *choice.reasons,
+            f"Recipe {chosen.name}, {how}: {chosen.about}.",
+            f"Its source is {chosen.source}. {tried}.",
+        ]
+        print("\n".join(filter(None, [*lines, chosen.note])), file=sys.stderr)
+    deployment = hosting.Deployment(wishes, choice, site, port or free_port(), workers)
+    if dry:
+        _print_plan(deployment, compose)
+        return
+    hosting.prepare(deployment, lambda warning: print(f"Warning: {warning}", file=sys.stderr))
+    with bars() as progress:
+        test = (lambda target, behind: _guard(target, behind, progress)) if guard else None
+        service = run(hosting.up(deployment, test, timeout, progress), "Interrupted. Nothing is left running.")
+    if not service.url:
+        print(f"{name} has started, and follows the head at {head}.")
+        return
+    print(f"{name} is {'ready' if guard else 'up, unguarded,'} at {service.url}/v1, as the model {service.model}.")
+    print(f"Its key is in {service.key_file}.")
+    print(f"`leyden connect CLIENT --name {name}` sets a client up, and `leyden down {name}` stops it.")

@@ -1,0 +1,208 @@
+"""Bringing a service up and down."""
+
+import asyncio
+import importlib.util
+import shutil
+import subprocess
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+import psutil
+
+from leyden.checkpoint.download import remove
+from leyden.checkpoint.locate import Reference
+from leyden.client.http import status_of
+from leyden.client.target import Target
+from leyden.errors import LeydenError
+from leyden.keys import read_or_create_key
+from leyden.progress import Progress
+from leyden.runtimes import docker, launch, services
+from leyden.runtimes.choice import Choice, Wishes
+from leyden.runtimes.launch import Member, Site
+from leyden.runtimes.preflight import preflight, require_port
+from leyden.runtimes.process import StartError, cause_of, free_ports, last_line
+from leyden.runtimes.services import Pid, Service
+
+_Started = dict[str, tuple[Member, subprocess.Popen[bytes]]]
+Guard = Callable[[Target, list[str]], Awaitable[None]]  # also given the workers behind it; raises if one is broken
+
+
+@dataclass(frozen=True)
+class Deployment:
+    wishes: Wishes
+    choice: Choice | None  # None where all workers are remote
+    site: Site
+    port: int
+    workers: list[str] = field(default_factory=list)  # remote ones
+    made_models: list[str] = field(default_factory=list)
+    made_images: list[str] = field(default_factory=list)
+
+    @property
+    def routed(self) -> bool:
+        return bool(self.workers) or self.wishes.replicas > 1
+
+    def members(self) -> list[Member]:
+        """The router comes last."""
+        wishes, choice, site = self.wishes, self.choice, self.site
+        if choice and not self.routed:
+            return [launch.server(choice, wishes, site, 0, site.host, self.port)]
+        count = wishes.replicas + 1
+        metrics, *ports = range(self.port + 1, self.port + 1 + count) if wishes.dry else free_ports(count)
+        servers = [launch.server(choice, wishes, site, n, "127.0.0.1", port) for n, port in enumerate(ports) if choice]
+        workers = [*(str(server.url) for server in servers), *self.workers]
+        return [*servers, launch.router(workers, site.host, self.port, metrics)]
+
+
+def fetch(choice: Choice, made_models: list[str], made_images: list[str]) -> None:
+    """Notes what was not here before."""
+    for model in filter(None, (choice.model, choice.draft)):
+        if model.source and not model.destination().exists():
+            made_models.append(str(model.source.at(model.manifest.commit)))
+        model.fetch()
+    if choice.image and not docker.has_image(choice.image):
+        docker.pull(choice.image)
+        made_images.append(choice.image)
+
+
+def gpus_of(members: list[Member]) -> list[str]:
+    listed = (m.container.gpus if m.container else m.env.get("CUDA_VISIBLE_DEVICES", "").split(",") for m in members)
+    return [gpu for gpus in listed for gpu in gpus]
+
+
+async def _await_members(service: Service, started: _Started, seconds: float, progress: Progress) -> None:
+    began, shown = time.monotonic(), ("", 0.0)
+    for name, (member, _) in started.items():
+        while (await status_of(member.url) or 503) >= 500 if member.url else time.monotonic() < began + 5:
+            for other, (_, process) in started.items():
+                if (status := process.poll()) is not None:
+                    raise StartError(cause_of(f"The {other}", status, service.log(other)))
+            line, now = last_line(service.log(name)), time.monotonic()
+            if now > began + seconds:
+                raise StartError(f"The {name} was not ready after {seconds:g} s. Its log ends: {line}")
+            if line != shown[0] and now > shown[1] + 3:
+                progress.step(f"{name}: {line[-100:]}")
+                shown = (line, now)
+            await asyncio.sleep(0.1)
+
+
+def _require_free(name: str) -> Service | None:
+    if (earlier := services.read(name)) and earlier.active:
+        raise LeydenError(
+            f"{name} is already {earlier.state}; `leyden down {name}` stops it, and --name starts another."
+        )
+    return earlier
+
+
+def _claim(deployment: Deployment) -> tuple[Service, Service | None]:
+    site, wishes, choice = deployment.site, deployment.wishes, deployment.choice
+    with services.claiming():
+        earlier = _require_free(site.name)
+        if earlier:
+            earlier.stop()
+        service = Service(
+            name=site.name,
+            model=launch.served_name(wishes),
+            recipe=choice.recipe.name if choice else "remote",
+            url=None if wishes.node_rank else launch.url_of(site.host, deployment.port),
+            key_file=site.key_file,
+            routed=deployment.routed,
+            started=time.time(),
+            starter=Pid.of(psutil.Process()),
+            contained=bool(choice and choice.image),
+            made_models=[*(earlier.made_models if earlier else ()), *deployment.made_models],
+            made_images=[*(earlier.made_images if earlier else ()), *deployment.made_images],
+        )
+        service.folder.mkdir(mode=0o700, exist_ok=True)
+        service.save()
+    return service, earlier
+
+
+def prepare(deployment: Deployment, warn: Callable[[str], object]) -> None:
+    """Checks, and then downloads."""
+    if deployment.routed and not importlib.util.find_spec("vllm_router"):
+        raise LeydenError('Replicas need a router. In the checkout, run: pip install ".[router]"')
+    if deployment.routed and deployment.site.host not in ("127.0.0.1", "::1"):
+        raise LeydenError("The router lets anyone who reaches it add workers, so it listens only on loopback.")
+    _require_free(deployment.site.name)
+    require_port(deployment.site.host, deployment.port)
+    if choice := deployment.choice:
+        for warning in preflight(choice, gpus_of(deployment.members()), deployment.wishes.force):
+            warn(warning)
+        fetch(choice, deployment.made_models, deployment.made_images)
+
+
+async def up(deployment: Deployment, guard: Guard | None, seconds: float, progress: Progress) -> Service:
+    """If it fails, all that is left of it is what it has downloaded."""
+    service, earlier = _claim(deployment)
+    key = ""
+    try:
+        key = read_or_create_key(service.key_file, quiet=True)
+        for url in deployment.workers:
+            if (await status_of(url) or 503) >= 500:
+                raise LeydenError(f"The worker {url} does not answer.")
+        members = deployment.members()
+        started: _Started = {}
+        if choice := deployment.choice:
+            service.uses = [str(model.destination()) for model in (choice.model, choice.draft) if model]
+        progress.step("starting")
+        for batch in (members[:-1], members[-1:]) if deployment.routed else (members,):
+            started |= {member.name: (member, service.spawn(member)) for member in batch}
+            await _await_members(service, started, seconds, progress)
+        service.note_children()
+        service.save()
+        if guard and service.url:
+            behind = [*(str(member.url) for member in members[:-1]), *deployment.workers] if deployment.routed else []
+            try:
+                await guard(Target(service.url, service.model, key), behind)
+            except LeydenError:
+                await asyncio.sleep(1)  # its requests fail before it exits
+                for name, (_, process) in started.items():
+                    if (status := process.poll()) is not None:
+                        raise StartError(cause_of(f"The {name}", status, service.log(name))) from None
+                raise
+        service.starter = None
+        service.save()
+        return service
+    except BaseException as error:
+        service.stop()
+        if earlier:
+            service.save()
+        else:
+            purge_folder(service)
+        if isinstance(error, LeydenError) and key:
+            raise type(error)(str(error).replace(key, "[key]")) from None
+        raise
+
+
+def purge_folder(service: Service) -> None:
+    if service.contained:
+        docker.ask("volume", "rm", f"leyden-{service.name}-cache")
+    shutil.rmtree(service.folder, ignore_errors=True)
+
+
+def users_of(folder: str, among: list[Service]) -> list[str]:
+    return [service.name for service in among if folder in service.uses]
+
+
+def down(service: Service, purge: bool, say: Callable[[str], object]) -> None:
+    if starter := service.starter and service.starter.process():
+        starter.terminate()  # it clears up after itself
+        psutil.wait_procs([starter], services.STOP_SECONDS + 15)
+        if not (left := services.read(service.name)):
+            return
+        service = left
+    service.stop()
+    service.save()
+    if not purge:
+        return
+    others = [other for other in services.services() if other.name != service.name]
+    for name in service.made_models:
+        if receipt := Reference.of(name).receipt:
+            if users := users_of(str(receipt.model), others):
+                say(f"Kept {name}, which {' and '.join(users)} uses too.")
+            else:
+                say(f"Removed {name}, which frees {remove(receipt) / 1e6:,.0f} MB.")
+    purge_folder(service)
+    for image in service.made_images:  # Docker keeps one that a container uses
+        say(f"{'Kept' if docker.ask('image', 'rm', image) is None else 'Removed'} the image {image}.")

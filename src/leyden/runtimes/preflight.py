@@ -1,0 +1,69 @@
+"""What is checked before anything is downloaded or started."""
+
+import os
+import re
+import socket
+
+import psutil
+
+from leyden.checkpoint.download import require_disk
+from leyden.checkpoint.receipts import cache_folder
+from leyden.errors import LeydenError
+from leyden.runtimes import docker
+from leyden.runtimes.choice import Choice
+from leyden.runtimes.fit import fit, gib
+from leyden.runtimes.hardware import free_gpu_bytes, hardware
+
+_IMAGE_BYTES = {"vllm": 30 << 30, "sglang": 40 << 30}  # room to ask for, not their sizes
+_SMALL_IMAGE_BYTES, _LEAST_HOST_BYTES = 8 << 30, 4 << 30
+
+
+def require_port(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except (OSError, UnicodeError) as error:
+        number = getattr(error, "errno", None) or 0
+        reason = os.strerror(number) if number > 0 else "there is no such address"
+        raise LeydenError(f"Cannot listen on {host} port {port}: {reason}. --port chooses another.") from None
+
+
+def _version(text: str) -> list[int]:
+    return list(map(int, re.findall(r"\d+", text)))
+
+
+def _check_gpus(choice: Choice, gpus: list[str], needed: int) -> None:
+    least = choice.recipe.least_driver or choice.recipe.engine.least_driver
+    driver = next((gpu.driver for gpu in hardware().gpus), None)
+    if choice.image and least and driver and _version(driver) < _version(least):
+        raise LeydenError(f"{choice.recipe.name} needs NVIDIA's driver {least} or later, and this is {driver}.")
+    if choice.image and not docker.has_nvidia():
+        raise LeydenError("Docker cannot reach the GPU: install the NVIDIA Container Toolkit.")
+    for number, free in enumerate(free_gpu_bytes()):
+        if str(number) in gpus and free is not None and free < needed:
+            raise LeydenError(f"GPU {number} has {gib(free)} free, and {gib(needed)} are needed; see `nvidia-smi`.")
+
+
+def preflight(choice: Choice, gpus: list[str], force: bool) -> list[str]:
+    """Gives warnings. `force` waives what concerns memory."""
+    least = fit(choice.config, choice.sizes, choice.device, choice.least_demand)
+    if choice.device.vendor == "nvidia":
+        _check_gpus(choice, gpus, 0 if force else least.total_bytes // choice.demand.devices)
+    for device in choice.recipe.devices:
+        if not os.path.exists(device):  # noqa: PTH110
+            raise LeydenError(f"{choice.recipe.name} needs {device}; is the GPU's driver loaded?")
+    models = [model for model in (choice.model, choice.draft) if model]
+    require_disk(cache_folder(), sum(model.missing_bytes() for model in models), choice.model.name)
+    if choice.image and not docker.has_image(choice.image):
+        require_disk(docker.storage(), _IMAGE_BYTES.get(choice.recipe.runtime, _SMALL_IMAGE_BYTES), "The image")
+    available = psutil.virtual_memory().available
+    if choice.device.unified:
+        needed = (least.private_bytes or 0) * choice.demand.copies or least.total_bytes  # Leyden's weights can be paged
+    else:
+        needed = _LEAST_HOST_BYTES
+    if available < needed and not force:
+        raise LeydenError(f"{gib(needed)} of RAM are needed, and {gib(available)} are available. --force tries anyway.")
+    if available < least.total_bytes:
+        return [
+            f"Only {gib(available)} of RAM are available for {gib(least.total_bytes)}, so it may be slow, or be killed."
+        ]
+    return []

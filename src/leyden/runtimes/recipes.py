@@ -1,0 +1,108 @@
+"""The data in recipes.toml."""
+
+import shlex
+import tomllib
+from functools import cache
+from importlib.resources import files
+
+from pydantic import BaseModel, ConfigDict
+
+Flags = dict[str, list[str]]
+
+
+class _Data(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Engine(_Data):
+    """How a runtime is started. A flag that is None is one that it lacks."""
+
+    version: str | None = None  # of the image, and of the source that the flags were checked against
+    program: str | None = None
+    entrypoint: str | None = None  # the program inside the image, if it is not on the PATH there
+    image: str | None = None
+    least_driver: str | None = None
+    gguf: bool = False
+    arguments: str
+    key_script: str | None = None
+    env: dict[str, str] = {}
+    context: str
+    context_is_shared: bool = False  # among its streams
+    concurrency: str
+    threads: str | None = None
+    tensor_parallel: str | None = None
+    nodes: str | None = None
+    follower: str = ""
+    kv_cache_dtype: dict[str, str]
+    speculate: dict[str, str]
+
+
+class Family(_Data):
+    models: list[str] = []
+    gguf: str | None = None
+    drafts: dict[str, str] = {}
+    flags: dict[str, str] = {}
+
+
+class Recipe(_Data):
+    name: str
+    hardware: list[str]
+    models: list[str] = []  # none stands for any that has no family, and * for any at all
+    about: str
+    source: str
+    run: str | None = None  # how this project has run it
+    note: str | None = None
+    image: str | None = None
+    least_driver: str | None = None
+    devices: list[str] = []
+    env: dict[str, str] = {}
+    flags: str = ""
+    speculate: str = "off"
+    drafters: dict[str, str] = {}  # in place of the runtime's
+
+    @property
+    def runtime(self) -> str:
+        return self.name.partition("/")[0]
+
+    @property
+    def engine(self) -> Engine:
+        return book().runtime[self.runtime]
+
+    @property
+    def pinned_image(self) -> str | None:
+        return (self.engine.image if self.image is None else self.image) or None
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.hardware == ["cpu"]
+
+    def suits(self, pin: str | None) -> bool:
+        return "*" in self.models or pin in self.models or not (self.models or family_of(pin).models)
+
+
+class Book(_Data):
+    runtime: dict[str, Engine]
+    family: dict[str, Family]
+    recipe: list[Recipe]
+
+
+@cache
+def book() -> Book:
+    return Book.model_validate(tomllib.loads((files(__package__) / "recipes.toml").read_text()))
+
+
+def family_of(pin: str | None) -> Family:
+    return next((family for family in book().family.values() if pin in family.models), Family())
+
+
+def parse_flags(*texts: str) -> Flags:
+    """A later text's flag replaces an earlier one's."""
+    flags: Flags = {}
+    for text in texts:
+        values: list[str] = []
+        for word in shlex.split(text):
+            if word.startswith("--"):
+                values = flags[word] = []
+            else:
+                values.append(word)
+    return flags

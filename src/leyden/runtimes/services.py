@@ -1,0 +1,192 @@
+"""Servers that outlive the command that started them. Each has a folder with its record, its key and its logs."""
+
+import fcntl
+import os
+import re
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Literal, Self
+
+import psutil
+from pydantic import BaseModel, ValidationError
+
+from leyden.errors import LeydenError
+from leyden.files import write_whole
+from leyden.runtimes import docker
+from leyden.runtimes.launch import Member
+from leyden.runtimes.process import StartError, is_alive
+
+STOP_SECONDS = 70  # Leyden gives open requests 60
+_NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,62}")
+
+
+def home() -> Path:
+    state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "leyden")
+    return Path(os.environ.get("LEYDEN_HOME") or state).expanduser().absolute()
+
+
+def folder_of(name: str) -> Path:
+    if not _NAME.fullmatch(name):
+        raise LeydenError(f"{name!r} cannot be a name: it takes up to 63 small letters, digits, dots and dashes.")
+    return home() / "services" / name
+
+
+def name_for(model: str) -> str:
+    return re.sub(r"[^a-z0-9._]+", "-", model.lower().partition("@")[0].rpartition("/")[2]).strip("-._")[:63] or "model"
+
+
+class Pid(BaseModel):
+    """A process id is used again, so it goes with the time at which its process began."""
+
+    pid: int
+    since_boot: float
+
+    @classmethod
+    def of(cls, process: psutil.Process) -> Self:
+        return cls(pid=process.pid, since_boot=process.create_time() - psutil.boot_time())
+
+    def process(self) -> psutil.Process | None:
+        with suppress(psutil.Error):
+            if abs(self.of(process := psutil.Process(self.pid)).since_boot - self.since_boot) < 0.005 and is_alive(
+                process
+            ):
+                return process
+        return None
+
+
+class Running(BaseModel):
+    name: str
+    url: str | None
+    leader: Pid
+    children: list[Pid] = []  # some outlive a leader that is killed
+
+    def processes(self) -> list[psutil.Process]:
+        found = [process for pid in (self.leader, *self.children) if (process := pid.process())]
+        with suppress(psutil.Error):
+            found += [child for process in found for child in process.children(recursive=True)]
+        return list(dict.fromkeys(found))
+
+
+class Service(BaseModel):
+    version: Literal[1] = 1
+    name: str
+    model: str
+    recipe: str
+    url: str | None
+    key_file: Path
+    routed: bool = False
+    started: float
+    starter: Pid | None = None  # the `up` that is still at work
+    members: list[Running] = []
+    uses: list[str] = []  # the folders of its models
+    contained: bool = False
+    made_models: list[str] = []  # what `up` downloaded, and a purge removes
+    made_images: list[str] = []
+
+    @property
+    def folder(self) -> Path:
+        return folder_of(self.name)
+
+    def log(self, member: str) -> Path:
+        return self.folder / f"{member}.log"
+
+    @property
+    def state(self) -> str:
+        alive = [bool(member.leader.process()) for member in self.members]
+        if self.starter and self.starter.process():
+            return "starting"
+        if not any(alive):
+            return "died" if self.members else "stopped"
+        return "unguarded" if self.starter else "ready" if all(alive) else "degraded"
+
+    @property
+    def active(self) -> bool:
+        return self.state not in ("stopped", "died")
+
+    def save(self) -> None:
+        write_whole(self.folder / "service.json", self.model_dump_json(indent=2) + "\n")
+
+    def spawn(self, member: Member) -> subprocess.Popen[bytes]:
+        scratch = self.folder / "tmp"
+        scratch.mkdir(exist_ok=True)
+        env = (
+            os.environ | member.process_env | ({"TMPDIR": str(scratch)} if "mktemp" in " ".join(member.command) else {})
+        )
+        try:
+            with self.log(member.name).open("wb") as log:
+                process = subprocess.Popen(
+                    member.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env, start_new_session=True
+                )
+        except OSError as error:
+            raise StartError(f"{member.command[0]} cannot be started: {error.strerror}.") from None
+        self.members.append(Running(name=member.name, url=member.url, leader=Pid.of(psutil.Process(process.pid))))
+        self.save()
+        return process
+
+    def note_children(self) -> None:
+        for member in self.members:
+            with suppress(psutil.Error):
+                member.children = [Pid.of(p) for p in member.processes() if p.pid != member.leader.pid]
+
+    def stop(self) -> None:
+        """Asks the leaders, and ends what is left. It keeps the key and the logs."""
+        everything = [process for member in self.members for process in member.processes()]
+        leaders = [process for member in self.members if (process := member.leader.process())]
+        for processes, number, seconds in (
+            (leaders, signal.SIGTERM, STOP_SECONDS),
+            (everything, signal.SIGTERM, 5),
+            (everything, signal.SIGKILL, 5),
+        ):
+            for process in processes:
+                with suppress(psutil.Error):
+                    process.send_signal(number)
+            deadline = time.monotonic() + seconds
+            while any(map(is_alive, processes)) and time.monotonic() < deadline:
+                time.sleep(0.05)
+        if self.contained:
+            docker.remove_containers(self.name)
+        shutil.rmtree(self.folder / "tmp", ignore_errors=True)
+        self.members, self.starter = [], None
+
+
+def read(name: str) -> Service | None:
+    path = folder_of(name) / "service.json"
+    try:
+        return Service.model_validate_json(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except (OSError, ValidationError):
+        raise LeydenError(f"{path} is damaged, or from a newer Leyden.") from None
+
+
+def services() -> list[Service]:
+    return [service for path in sorted(home().glob("services/*/service.json")) if (service := read(path.parent.name))]
+
+
+def find(name: str) -> Service:
+    if service := read(name):
+        return service
+    names = ", ".join(service.name for service in services())
+    raise LeydenError(
+        f"There is no service {name}" + (f"; there are {names}." if names else "; `leyden up` starts one.")
+    )
+
+
+@contextmanager
+def claiming() -> Iterator[None]:
+    """So that two commands cannot take one name."""
+    try:
+        (folder := home() / "services").mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise LeydenError(f"{home()} cannot be written: {error.strerror}. LEYDEN_HOME moves it.") from None
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
