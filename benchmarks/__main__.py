@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks import accuracy, client, context, depth, drafts, fit, overhead, replay, schema, speed
+from benchmarks import accuracy, client, context, depth, drafts, fit, overhead, replay, schema, speed, workflow
 from benchmarks.materials import Materials
 from leyden.ops import _kernels
 from leyden.ops.machine import default_threads
@@ -12,11 +12,12 @@ from leyden.ops.machine import default_threads
 BENCHMARKS = {
     "speed": lambda *common: speed.lightning(*common, arguments.size, arguments.rounds),
     "smollm": lambda *common: speed.smollm(*common, arguments.rounds),
+    "drafts": lambda *common: drafts.compare(*common, arguments.rounds),
     "load": client.load,
     "aiperf": client.aiperf,
     **{
         module.__name__.partition(".")[2]: module.compare
-        for module in (depth, accuracy, replay, overhead, drafts, schema, context, fit)
+        for module in (depth, accuracy, replay, overhead, schema, context, fit, workflow)
     },
 }
 

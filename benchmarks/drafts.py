@@ -21,7 +21,6 @@ from leyden.engine.types import EngineOptions, Request, Sampling
 
 PUBLISHED_TOKENS_A_STEP = {3: 2.87, 5: 3.42, 7: 3.69}  # NVIDIA's, for Lightning's MTP
 MOST_VERIFY, MOST_DRAFT, LEAST_COPY_GAIN, MOST_LOSS = 2.2, 0.4, 2, 0.03
-ROUNDS = 3
 
 
 def _engine(folder: Path, threads: int, speculate: int | str) -> Engine:
@@ -76,9 +75,9 @@ def _step_costs(folder: Path, threads: int) -> bool:
     return statistics.median(verify[3]) <= MOST_VERIFY and statistics.median(draft[3]) <= MOST_DRAFT
 
 
-def _against_off(name: str, folder: Path, threads: int, requests: list[Request]) -> float:
+def _against_off(name: str, folder: Path, threads: int, requests: list[Request], rounds: int) -> float:
     speeds, ratios = [], []
-    for round in range(ROUNDS):
+    for round in range(rounds):
         off, auto = lanes = [Lane(_engine(folder, threads, setting), requests) for setting in ("off", "auto")]
         race(*lanes[:: -1 if round % 2 else 1])
         if off.ids != auto.ids:
@@ -92,13 +91,13 @@ def _against_off(name: str, folder: Path, threads: int, requests: list[Request])
     return statistics.median(ratios)
 
 
-def compare(materials: Materials, threads: int) -> bool:
+def compare(materials: Materials, threads: int, rounds: int) -> bool:
     full, small = materials.checkpoint("full"), find_model(SMOLLM_360M)
     with resident(full):
         holds = [_step_costs(full, threads)]
     print("\n| Task | Off, tokens/s | Auto against off | Drafts accepted |\n|---|---|---|---|")
     for name, requests in ("full, 1 stream", _requests(1, 256)), ("full, 16 streams", _requests(16, 40)):
-        holds.append(_against_off(name, full, threads, requests) >= 1 - MOST_LOSS)
+        holds.append(_against_off(name, full, threads, requests, rounds) >= 1 - MOST_LOSS)
 
     code, prompter = inspect.getsource(textwrap.indent), Prompter(small)
     paragraph = " ".join(heapq.__about__.split("\n\n")[2].split() + heapq.__about__.split("\n\n")[9].split())
@@ -117,5 +116,5 @@ def compare(materials: Materials, threads: int) -> bool:
     ):
         prompt = prompter.chat(Conversation.parse(messages=[{"role": "user", "content": text}]))
         request = prompt.request(0, Sampling(temperature=0, max_tokens=256))
-        holds.append(_against_off(f"SmolLM2-360M, {name}", small, threads, [request]) >= least)
+        holds.append(_against_off(f"SmolLM2-360M, {name}", small, threads, [request], rounds) >= least)
     return all(holds)

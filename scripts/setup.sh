@@ -10,7 +10,7 @@ need() {
   [ "$(id -u)" = 0 ] || sudo=sudo
   command -v apt-get >/dev/null || { echo "Please install $what (on Debian: $*) and run this again." >&2; exit 1; }
   echo "Installing $what." >&2
-  { $sudo apt-get update -qq && $sudo apt-get install -y -qq "$@"; } >&2
+  { $sudo apt-get update -qq && $sudo apt-get install -y -qq --no-install-recommends "$@"; } >&2
 }
 
 # current VENV PATH...: succeeds if VENV was installed from these files as they are now.
@@ -35,23 +35,47 @@ sys.exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' 2>/de
 
 install() { "$venv/bin/python" -m pip install --quiet "$@" >&2 </dev/null; }
 
+# programs PACKAGE:PROGRAM...: links into the environment those that are missing, from conda-forge, if micromamba is here.
+programs() {
+  local pair missing=()
+  for pair; do command -v "${pair#*:}" >/dev/null || [ -e "$venv/bin/${pair#*:}" ] || missing+=("$pair"); done
+  [ ${#missing[@]} -gt 0 ] && command -v micromamba >/dev/null || return 0
+  for pair in "${missing[@]}"; do
+    if micromamba create --quiet --yes --prefix "$venv/conda/${pair#*:}" -c conda-forge "${pair%:*}" >&2; then
+      ln -sf "$venv/conda/${pair#*:}/bin/${pair#*:}" "$venv/bin/"
+    fi
+  done
+}
+
 user_environment() {
   current "$root/.venv" pyproject.toml CMakeLists.txt csrc src && return
   make_venv
-  install "$root"
+  install "${root}[extract]"
+  programs temporalio-cli:temporal
   echo "$root $stamp" >"$venv/stamp"
 }
 
-dev_environment() {
-  echo '#include <simde/x86/avx512.h>' | "${CXX:-c++}" -E -x c++ - >/dev/null 2>&1 || need "SIMDe" g++ libsimde-dev
+test_tools() {
+  local packages=()
+  echo '#include <simde/x86/avx512.h>' | "${CXX:-c++}" -E -x c++ - >/dev/null 2>&1 || packages+=(libsimde-dev)
   if [ "$(uname -sm)" = "Linux x86_64" ] && ! { command -v aarch64-linux-gnu-g++ && command -v qemu-aarch64; } >/dev/null; then
-    need "a compiler and an emulator for Arm" g++-aarch64-linux-gnu qemu-user
+    packages+=(g++-aarch64-linux-gnu qemu-user)
   fi
-  if ! current "$root/.venv-dev" pyproject.toml CMakeLists.txt csrc; then
+  if grep -qs '^ID=debian' /etc/os-release && ! command -v chromium >/dev/null; then packages+=(chromium); fi
+  [ ${#packages[@]} = 0 ] || need "the tests' tools" "${packages[@]}"
+  programs temporalio-cli:temporal docker-compose:docker-compose
+}
+
+dev_environment() {
+  if current "$root/.venv-dev" pyproject.toml CMakeLists.txt csrc; then
+    test_tools
+  else
     make_venv
+    test_tools & # beside pip, which keeps only one core busy
     install 'pip>=25.1'
     install --no-compile --group "$root/pyproject.toml:dev"
-    PATH=$venv/bin:$PATH install --no-build-isolation -Cbuild-dir="$root/build/dev" --editable "$root"
+    wait $!
+    PATH=$venv/bin:$PATH install --no-compile --no-build-isolation -Cbuild-dir="$root/build/dev" --editable "${root}[extract,router]"
     echo "$root $stamp" >"$venv/stamp"
   fi
   export PATH=$venv/bin:$PATH

@@ -11,6 +11,7 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
+CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 SHARED = Path(os.environ.get("LEYDEN_SHARED") or Path(__file__).resolve().parents[2] / "shared")
 
 # tests/ops/test_checked_build.py runs the kernel tests again on its own build.
@@ -18,6 +19,16 @@ if checked := os.environ.get("LEYDEN_TEST_KERNELS"):
     spec = importlib.util.spec_from_file_location("leyden.ops._kernels", checked)
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
+
+
+def pytest_runtest_setup(item):
+    """Where processes share the tests, each keeps to one core: compute threads that spin would waste the other's.
+
+    The kernels' and the engine's tests keep them all, since they must see threads that really run at once.
+    """
+    if CORES and (worker := os.environ.get("PYTEST_XDIST_WORKER")):
+        parallel = item.path.parent.name in ("ops", "engine") or item.path.name == "test_install.py"
+        os.sched_setaffinity(0, CORES if parallel else [CORES[int(worker[2:]) % len(CORES)]])
 
 
 def unavailable(reason):

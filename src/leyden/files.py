@@ -3,9 +3,12 @@
 import io
 import json
 import os
+import re
 import secrets
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 from leyden.errors import LeydenError
 
@@ -25,20 +28,32 @@ def read_lines(path: Path, what: str, most_mib: int) -> Iterator[str]:
         raise LeydenError(f"The {what} {path} is not Unicode text; save it as UTF-8.") from None
 
 
-def write_whole(path: Path, text: str) -> None:
-    partial = path.with_name(f".{secrets.token_hex(6)}.partial")
+@contextmanager
+def writing_whole(path: Path) -> Iterator[TextIO]:
+    """The file takes its name only if the block ends well."""
+    special = path.exists() and not (path.is_file() or path.is_dir())  # a device or a pipe
+    partial = path if special else path.with_name(f".{secrets.token_hex(6)}.partial")
     try:
-        if path.exists() and not (path.is_file() or path.is_dir()):  # a device or a pipe
-            path.write_text(text, "utf-8", "backslashreplace")
-            return
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-                file.write(text)
+                yield file
                 file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
+                if not special:
+                    os.fsync(file.fileno())
+                    partial.replace(path)
         finally:
-            partial.unlink(missing_ok=True)
+            if not special:
+                partial.unlink(missing_ok=True)
     except OSError as error:
         raise LeydenError(f"{path} cannot be written: {error.strerror}.") from None
+
+
+def write_whole(path: Path, text: str) -> None:
+    with writing_whole(path) as file:
+        file.write(text)
+
+
+def spreadsheet_safe(cell: object) -> object:
+    """A spreadsheet would take a text that starts like a formula for one."""
+    return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[-+=@]|[\t\r]", cell) else cell

@@ -15,6 +15,7 @@ from leyden.lab.plan import read_plan
 from leyden.lab.records import Run
 from leyden.lab.store import Store
 from leyden.lab.workloads import Depth, Trace
+from leyden.runtimes.devices import named
 from tests.lab.mock import Mock
 
 PLAN = """title = "Café"
@@ -149,5 +150,7 @@ def test_no_secret_reaches_a_record():
 
 
 @pytest.mark.parametrize("path", sorted((Path(__file__).parents[2] / "examples").glob("*.toml")), ids=lambda p: p.name)
-def test_the_example_plans_are_sound(path):
+def test_the_example_plans_are_sound(path, monkeypatch):
+    monkeypatch.setattr("leyden.runtimes.devices.local_gpu", lambda: named("h100"))
+    monkeypatch.setattr("leyden.runtimes.docker.trouble", lambda: None)
     assert [arm.name for arm in read_plan(path).arms] == [arm["name"] for arm in tomllib.loads(path.read_text())["arm"]]

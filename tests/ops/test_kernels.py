@@ -284,7 +284,7 @@ def test_the_kv_cache_rounds_as_float16_does_and_saturates(ops, rng):
     assert_array_equal(result, v.clip(-65504, 65504).astype(np.float16))
 
 
-@pytest.mark.parametrize("count", [1, 5, 1003])
+@pytest.mark.parametrize("count", [1, 5, 1003, 20011])
 def test_sample(ops, rng, count):
     logits = np.round(normal(rng, 12, count) * 3, 1)  # with ties
     logits[::2, 1::3] = -np.inf

@@ -25,7 +25,7 @@ def _sum(config: Config, tensors: Iterable[tuple[str, int]]) -> Sizes:
     text = config.section("text_config") if config.get("text_config") else config
     experts = text.get("n_routed_experts") or text.get("num_experts") or text.get("num_local_experts")
     chosen = text.get("num_experts_per_tok")
-    share = chosen / experts if isinstance(chosen, int) and isinstance(experts, int) else 1
+    share = chosen / experts if isinstance(chosen, int) and isinstance(experts, int) and experts else 1
     sizes = dict(tensors)
     tied, drafter, read = not any("lm_head" in name for name in sizes), 0, 0.0
     for name, size in sizes.items():

@@ -11,7 +11,9 @@ from leyden.cli.chat import chat
 from leyden.cli.check import check
 from leyden.cli.compare import compare
 from leyden.cli.connect import connect
+from leyden.cli.extract import extract, worker
 from leyden.cli.fit import fit
+from leyden.cli.judge import judge
 from leyden.cli.models import models, pull, remove, verify
 from leyden.cli.profile import profile
 from leyden.cli.record import record
@@ -27,6 +29,7 @@ for panel, commands in {
     "Models": (pull, verify, models, remove, fit),
     "Hosting": (up, ps, logs, down, recipes),
     "Lab": (check, bench, record, compare, report),
+    "Extraction": (extract, judge, worker),
 }.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)

@@ -22,6 +22,7 @@ from leyden.cli.lab_options import (
     listed,
     run,
     screen,
+    workload_kinds,
 )
 from leyden.errors import LeydenError
 
@@ -38,22 +39,23 @@ def _values(metavar: str, meaning: str) -> Any:
 def _workloads(names: list[str], settings: dict[str, Any]) -> list["Workload"]:
     """Each takes the settings that it knows."""
     from leyden.lab.settings import parse
-    from leyden.lab.workloads import KINDS
 
-    if unknown := [name for name in names if name not in KINDS]:
-        raise typer.BadParameter(f"{unknown[0]} is not one of {', '.join(KINDS)}.", param_hint="--workload")
+    kinds = workload_kinds()
+    if unknown := [name for name in names if name not in kinds]:
+        raise typer.BadParameter(f"{unknown[0]} is not one of {', '.join(kinds)}.", param_hint="--workload")
     if "trace" in names and "file" not in settings:
         raise typer.BadParameter("trace needs --trace FILE.", param_hint="--workload")
-    known = {setting: None for name in names for setting in KINDS[name].model_fields}
+    known = {setting: None for name in names for setting in kinds[name].model_fields}
     if unused := [setting for setting in settings if setting not in known]:
         raise LeydenError(f"{unused[0]} is not a setting of {' or '.join(names)}; there are {', '.join(known)}.")
-    return [parse(KINDS[n], {k: v for k, v in settings.items() if k in KINDS[n].model_fields}, n) for n in names]
+    return [parse(kinds[n], {k: v for k, v in settings.items() if k in kinds[n].model_fields}, n) for n in names]
 
 
 def bench(
     url: Url,
     workload: Annotated[
-        list[str] | None, typer.Option("--workload", "-w", metavar="KIND", help="depth, sweep, rate, replay or tau2.")
+        list[str] | None,
+        typer.Option("--workload", "-w", metavar="KIND", help="depth, sweep, rate, replay, tau2 or extract."),
     ] = None,
     trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Replay this Mooncake JSONL.")] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Sizes that suit a laptop.")] = False,

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from leyden.cli.lab_options import RESULTS, AsJson, Output, bars, run, screen
+from leyden.cli.lab_options import RESULTS, AsJson, Output, bars, run, screen, workload_kinds
 from leyden.errors import LeydenError
 
 
@@ -25,7 +25,7 @@ def compare(
     from leyden.lab.report.text import print_study
     from leyden.lab.store import Store
 
-    chosen, store = read_plan(plan), Store(output)
+    chosen, store = read_plan(plan, workload_kinds()), Store(output)
     chosen = chosen.model_copy(update={"starts": starts or chosen.starts})
     with bars() as progress:
         claims = run(protocol.compare(chosen, store, progress, retry), "Interrupted. The same command resumes.")

@@ -12,6 +12,7 @@ import typer
 if TYPE_CHECKING:
     from rich.console import Console
 
+    from leyden.lab.workloads import Workload
     from leyden.progress import Progress
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ KeyFile = Annotated[Path | None, typer.Option(metavar="FILE", help="The server's
 Output = Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder of records.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Extra = Annotated[str | None, typer.Option(metavar="JSON", help="Fields to lay over every request.")]
-Silence = Annotated[float, typer.Option(metavar="SECONDS", help="The longest wait for a reply's next byte.")]
+Silence = Annotated[float, typer.Option(min=0.1, max=1e6, metavar="SECONDS", help="The longest wait for a reply's next byte.")]
 
 
 def json_object(text: str | None, flag: str) -> dict[str, Any]:
@@ -40,6 +41,13 @@ def json_object(text: str | None, flag: str) -> dict[str, Any]:
 def listed(values: list[str] | None) -> list[str] | None:
     """An option may be repeated, or list its values with commas."""
     return [part.strip() for value in values or () for part in value.split(",") if part.strip()] or None
+
+
+def workload_kinds() -> "dict[str, type[Workload]]":
+    from leyden.extract.workload import Extract
+    from leyden.lab.workloads import KINDS
+
+    return KINDS | {Extract.kind: Extract}
 
 
 def screen() -> "Console":

@@ -15,6 +15,8 @@ class Dialect:
     neutral: Json = field(default_factory=lambda: _PENALTIES)  # defaults differ, so every setting is sent
     no_thinking: Json = field(default_factory=lambda: _TEMPLATE_OFF)
     omits_zero_hits: bool = False  # it gives a cached count only when that is not 0
+    grammar_field: tuple[str, ...] = ()  # its path in the body
+    budget_field: tuple[str, ...] = ()  # of thinking tokens
     hints: dict[str, str] = field(default_factory=dict)  # by the guard's item
 
 
@@ -22,11 +24,15 @@ DIALECTS = {
     "leyden": Dialect(
         tried=True,
         neutral=_PENALTIES | _COUNT_EACH_CHUNK | {"top_k": 0, "min_p": 0, "repetition_penalty": 1},
+        grammar_field=("structured_outputs", "grammar"),
+        budget_field=("thinking_token_budget",),
         hints={"cache": "Leave out --no-prefix-cache, or raise --cache-size.", "context": "See --max-model-len."},
     ),
     "llama.cpp": Dialect(
         tried=True,
         neutral=_PENALTIES | {"top_k": 0, "min_p": 0, "repeat_penalty": 1},
+        grammar_field=("grammar",),
+        budget_field=("thinking_budget_tokens",),
         hints={
             "tools": "Start it with --jinja, on a template that knows tools.",
             "cache": "For a hybrid model, see --ctx-checkpoints and --checkpoint-min-step.",
@@ -39,6 +45,8 @@ DIALECTS = {
         tried=True,
         neutral=_PENALTIES | _COUNT_EACH_CHUNK | {"top_k": 0, "min_p": 0, "repetition_penalty": 1},
         omits_zero_hits=True,
+        grammar_field=("structured_outputs", "grammar"),
+        budget_field=("thinking_token_budget",),
         hints={
             "tools": "Start it with --enable-auto-tool-choice, --tool-call-parser and --reasoning-parser.",
             "cache": "Start it with --enable-prefix-caching and --enable-prompt-tokens-details. "
@@ -49,6 +57,8 @@ DIALECTS = {
     "sglang": Dialect(
         neutral=_PENALTIES | _COUNT_EACH_CHUNK | {"top_k": -1, "min_p": 0, "repetition_penalty": 1},
         omits_zero_hits=True,
+        grammar_field=("ebnf",),
+        budget_field=("custom_params", "thinking_budget"),
         hints={
             "tools": "Start it with --tool-call-parser and --reasoning-parser.",
             "cache": "Start it with --enable-cache-report, and without --disable-radix-cache.",

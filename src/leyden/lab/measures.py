@@ -11,7 +11,11 @@ def number(value: float | None) -> str:
     if value is None:
         return "–"  # noqa: RUF001
     return (
-        f"{value:,.0f}" if abs(value) >= 100 or value == 0 else f"{value:.1f}" if abs(value) >= 10 else f"{value:#.3g}"
+        f"{value:,.0f}"
+        if abs(value) >= 100 or value == int(value)
+        else f"{value:.1f}"
+        if abs(value) >= 10
+        else f"{value:#.3g}"
     )
 
 
@@ -53,6 +57,8 @@ THROUGHPUT = Measure("output_tps", "throughput", "tokens/s", more_is_better=True
 LATENCY = Measure("latency_ms.p50", "latency", "ms", by_length=True)
 GAP_TAIL = Measure("chunk_gap_ms.p99", "chunk gap at p99", "ms")
 CACHE_HIT = Measure("cache_hit", "cache hit", "%", more_is_better=True)
+OUTSIDE = Measure("outside_ms.p50", "time outside the model", "ms")
+DURATION = Measure("duration_s", "time for all", "s")
 COLD_START = Measure("cold_start_s", "cold start", "s")
 PEAK_RAM = Measure("peak_ram_gib", "peak RAM", "GiB")
 PEAK_PRIVATE = Measure("peak_private_gib", "peak RAM besides mapped files", "GiB")
@@ -62,6 +68,7 @@ OF_A_START = (COLD_START, PEAK_RAM, PEAK_PRIVATE)
 _BY_KIND = {
     "depth": (PREFILL, DECODE, TTFT),
     "sweep": (THROUGHPUT, DECODE, TTFT, GAP_TAIL),
+    "extract": (DURATION, DECODE, OUTSIDE),
     "rate": (TTFT, TTFT_TAIL, DECODE, LATENCY),
 }
 _OF_CONVERSATIONS = (TOTAL_TTFT, TTFT, DECODE, CACHE_HIT)

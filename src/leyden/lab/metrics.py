@@ -26,6 +26,7 @@ OF_A_REQUEST: dict[str, Callable[[Request], float | None]] = {
     "itl_ms": lambda request: request.itl_ms,
     "tps_per_user": lambda request: 1000 / request.itl_ms if request.itl_ms else None,
     "prefill_tps": _prefill_rate,
+    "outside_ms": lambda request: request.outside_ms,
     "prompt_tokens": lambda request: request.prompt_tokens,
     "output_tokens": lambda request: request.output_tokens,
 }
@@ -96,7 +97,7 @@ def summary(*cells: Cell) -> dict[str, Any]:
     for name in dict.fromkeys(name for cell in cells for name in cell.scores):
         values = [value for cell in cells for value in cell.scores.get(name, {}).values()]
         figures[name] = fmean(values) if values else None
-    return figures
+    return figures | (cells[0].figures if len(cells) == 1 else {})
 
 
 def early_and_late(cell: Cell, name: str) -> tuple[float, float] | None:

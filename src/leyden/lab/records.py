@@ -65,12 +65,14 @@ class Request(Part):
     first_chunk_tokens: int | None = None
     finish: str | None = None
     error: str | None = None
+    whole_ms: Milliseconds | None = None  # where the gaps were not kept
+    outside_ms: float | None = None  # that a workflow took around the call
     server_timings: dict[str, float] = {}
     gaps_ms: list[Milliseconds] = []
 
     @property
     def decode_ms(self) -> float:
-        return sum(self.gaps_ms)
+        return sum(self.gaps_ms) if self.whole_ms is None else max(0, self.whole_ms - (self.ttft_ms or 0))
 
     @property
     def decoded_tokens(self) -> int:
@@ -82,7 +84,11 @@ class Request(Part):
 
     @property
     def itl_ms(self) -> float | None:
-        return self.decode_ms / self.decoded_tokens if self.decoded_tokens > 0 and self.gaps_ms else None
+        return (
+            self.decode_ms / self.decoded_tokens
+            if self.decoded_tokens > 0 and (self.gaps_ms or self.whole_ms)
+            else None
+        )
 
     @property
     def computed_tokens(self) -> int | None:
@@ -109,6 +115,7 @@ class Cell(Part):
     pauses: list[tuple[float, float]] = []  # of that loop: from which second, for how many ms
     counters: dict[str, float] = {}  # what the server's own grew by
     scores: dict[str, dict[str, float]] = {}  # by measure, then by task; more is better
+    figures: dict[str, float] = {}  # of quality, which are shown and not compared
     requests: list[Request] = []
 
     @property

@@ -27,7 +27,7 @@ class Stall:
         return at_s < self.at_s + self.ms / 1000 and self.at_s < at_s + ms / 1000
 
 
-def _outliers(waits: list[tuple[float, float]], phase: str) -> list[Stall]:
+def outliers(waits: list[tuple[float, float]], phase: str) -> list[Stall]:
     usual = median(ms for _, ms in waits) if waits else 0
     return [Stall(at, ms, phase) for at, ms in waits if ms > max(TIMES_USUAL * usual, usual + LEAST_EXCESS_MS)]
 
@@ -42,9 +42,8 @@ def stalls(cell: Cell) -> list[Stall]:
             for gap in request.gaps_ms:
                 gaps.append((now, gap))
                 now += gap / 1000
-    found = _outliers(gaps, "decode") + (
-        _outliers(firsts, "first token") if cell.alike and cell.concurrency == 1 else []
-    )
+    found = outliers(gaps, "decode") + (outliers(firsts, "first token") if cell.alike and cell.concurrency == 1 else [])
+    found += outliers([(r.due_s, r.outside_ms) for r in cell.requests if r.outside_ms is not None], "outside the model")
     merged: list[Stall] = []
     for stall in sorted(found, key=lambda stall: stall.at_s):
         if merged and (last := merged[-1]).overlaps(stall.at_s + stall.ms / 2000, 0):

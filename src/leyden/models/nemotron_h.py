@@ -113,7 +113,7 @@ def shape(config: Config) -> Shape:
     if kinds[Moe]:
         experts = config.size("num_experts_per_tok") * (hidden + config.size("moe_intermediate_size") * 5 // 4)
     conv = kinds[Mamba] and kinds[Mamba] * (config.size("conv_kernel") - 1) * channels
-    working = 4 * hidden + 5 * inner + 2 * channels + experts
+    working = 6 * hidden + 6 * inner + 3 * channels + experts
     return replace(
         attention_shape(config, kinds[Attention], working), conv_values=conv, state_values=kinds[Mamba] * inner * state
     )

@@ -4,6 +4,7 @@ import asyncio
 import importlib.util
 import shutil
 import subprocess
+import sys
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -121,7 +122,7 @@ def _claim(deployment: Deployment) -> tuple[Service, Service | None]:
 def prepare(deployment: Deployment, warn: Callable[[str], object]) -> None:
     """Checks, and then downloads."""
     if deployment.routed and not importlib.util.find_spec("vllm_router"):
-        raise LeydenError('Replicas need a router. In the checkout, run: pip install ".[router]"')
+        raise LeydenError(f'Replicas need a router. In the checkout, run: {sys.executable} -m pip install ".[router]"')
     if deployment.routed and deployment.site.host not in ("127.0.0.1", "::1"):
         raise LeydenError("The router lets anyone who reaches it add workers, so it listens only on loopback.")
     _require_free(deployment.site.name)

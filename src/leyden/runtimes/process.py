@@ -75,7 +75,14 @@ def memory_of(process: psutil.Process) -> tuple[int, int]:
 
 
 class Program:
-    def __init__(self, command: Sequence[str], log: Path, env: Mapping[str, str], folder: Path | None) -> None:
+    def __init__(
+        self,
+        command: Sequence[str],
+        log: Path,
+        env: Mapping[str, str],
+        folder: Path | None,
+        inherited: Sequence[int] = (),
+    ) -> None:
         self.name, self.log, self.started = Path(command[0]).name, log, time.monotonic()
         self.peak_bytes = self.peak_private_bytes = 0
         try:
@@ -83,7 +90,7 @@ class Program:
             with log.open("wb") as file:
                 self._process = subprocess.Popen(
                     command, stdin=subprocess.DEVNULL, stdout=file, stderr=file,
-                    env=os.environ | dict(env), cwd=folder, start_new_session=True,
+                    env=os.environ | dict(env), cwd=folder, start_new_session=True, pass_fds=inherited,
                 )  # fmt: skip
         except (OSError, ValueError) as error:
             raise StartError(f"{command[0]} cannot be started: {getattr(error, 'strerror', error)}.") from None

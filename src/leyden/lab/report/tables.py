@@ -8,7 +8,9 @@ from leyden.lab.claims import of_a_start
 from leyden.lab.measures import (
     CACHE_HIT,
     DECODE,
+    DURATION,
     OF_A_START,
+    OUTSIDE,
     PREFILL,
     REQUEST_TIME,
     THROUGHPUT,
@@ -96,6 +98,27 @@ def scores(study: Study) -> Table:
     return Table("Scores", ["Cell", "Arm", "Measure", "Mean", "Tasks"], rows, range(3, 5))
 
 
+def quality(study: Study) -> Table:
+    """A column for each cell and arm, with its time."""
+    columns = [(name, arm) for name in study.evidence.cells for arm in study.evidence.starts]
+    columns = [(name, arm) for name, arm in columns if any(cell.figures for cell in study.cells(arm, name))]
+    keys = dict.fromkeys(key for name, arm in columns for cell in study.cells(arm, name) for key in cell.figures)
+    measures = [
+        Measure(key, key.replace("_", " "), "%" if key in ("clean_rate", "standard_error") else "") for key in keys
+    ]
+    measures += [
+        DURATION,
+        Measure("output_tokens.mean", "reply", "tokens"),
+        OUTSIDE,
+        Measure("outside_ms.p99", "at p99", "ms"),
+    ]
+    rows = [
+        Row([m.heading, *(m.show(study.median(arm, name, m)) for name, arm in columns)]) for m in measures if columns
+    ]
+    header = ["", *(f"{name}: {arm}" if len(study.evidence.arms) > 1 else name for name, arm in columns)]
+    return Table("Quality", header, rows, range(1, len(header)))
+
+
 def _claim_row(claim: Claim, arms: Sequence[str]) -> Row:
     measure = measure_called(claim.metric)
     shown = {standing.arm: measure.show(standing.median) + "~" * standing.scattered for standing in claim.standings}
@@ -177,5 +200,12 @@ def caveats(study: Study) -> list[str]:
 
 def tables(study: Study, most_stalls: int) -> Iterator[Table]:
     guards: dict[str, Sequence[Item]] = {arm: run.guard for arm, run in study.evidence.guards.items()}
-    found = [claims(study), figures(study), scores(study), stall_table(study, most_stalls), guard_table(guards)]
+    found = [
+        claims(study),
+        figures(study),
+        quality(study),
+        scores(study),
+        stall_table(study, most_stalls),
+        guard_table(guards),
+    ]
     return (table for table in (*found, runs(study), configurations(study)) if table.rows)

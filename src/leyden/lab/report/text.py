@@ -10,6 +10,7 @@ import rich.table
 from rich.console import Console
 from rich.text import Text
 
+from leyden.files import spreadsheet_safe
 from leyden.lab.claims import of_a_start
 from leyden.lab.report.study import Study
 from leyden.lab.report.tables import Table, caveats, tables
@@ -68,15 +69,6 @@ def markdown(studies: Iterable[Study]) -> str:
     return "\n\n".join(block for study in studies for block in _markdown(study)) + "\n"
 
 
-def spreadsheet(rows: Iterable[Iterable[object]]) -> str:
-    """A spreadsheet would take a text that starts like a formula for one."""
-    text = io.StringIO()
-    for row in rows:
-        cells = [f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[-+=@]|[\t\r]", cell) else cell for cell in row]
-        csv.writer(text).writerow(cells)
-    return text.getvalue()
-
-
 def _figures(studies: Iterable[Study]) -> Iterator[Sequence[object]]:
     yield "comparison", "arm", "role", "round", "run", "outcome", "cell", "metric", "value"
     for study in studies:
@@ -95,4 +87,5 @@ def _figures(studies: Iterable[Study]) -> Iterator[Sequence[object]]:
 
 
 def as_csv(studies: Iterable[Study]) -> str:
-    return spreadsheet(_figures(studies))
+    csv.writer(text := io.StringIO()).writerows(map(spreadsheet_safe, row) for row in _figures(studies))
+    return text.getvalue()

@@ -1,0 +1,144 @@
+"""leyden extract and leyden worker"""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from leyden.cli import extract_options as shared
+from leyden.cli.lab_options import AsJson, KeyFile, bars, run
+from leyden.errors import LeydenError
+
+_MOST_KINDS, _LISTED = 64, 10
+
+
+def _kinds(given: list[str]) -> dict[str, str]:
+    pairs = (pair for text in given for pair in ([text] if "=" in text else text.split(",")))
+    kinds = {name.strip(): gloss.strip() for name, _, gloss in (pair.partition("=") for pair in pairs)}
+    if len(kinds) > _MOST_KINDS or not all(name and len(name) <= 64 and name.isprintable() for name in kinds):
+        raise typer.BadParameter(
+            f"there may be {_MOST_KINDS}, each with a name of up to 64 characters.", param_hint="--kind"
+        )
+    return kinds
+
+
+def extract(
+    paths: Annotated[list[Path], typer.Argument(help="Markdown, text, HTML and PDF files, or folders of them.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="For the facts, and the run's state.")],
+    model: shared.Model = None,
+    url: shared.Url = None,
+    api_key_file: KeyFile = None,
+    kind: Annotated[
+        list[str] | None, typer.Option(metavar="NAME[=MEANING]", show_default="Observation, Constraint")
+    ] = None,
+    section_tokens: Annotated[int, typer.Option(min=64, max=16384, help="The longest section.")] = 1024,
+    max_tokens: shared.MaxTokens = 4096,
+    temperature: Annotated[float, typer.Option(min=0, max=2)] = 0,
+    thinking: shared.Thinking = False,
+    thinking_budget: Annotated[int | None, typer.Option(min=0, help="Tokens; it turns thinking on.")] = None,
+    constrain: Annotated[
+        bool | None,
+        typer.Option(help="Hold the evidence to the section while decoding.", show_default="where possible"),
+    ] = None,
+    compact: Annotated[bool, typer.Option(help="JSON without whitespace.")] = True,
+    concurrency: shared.Concurrency = 8,
+    as_json: AsJson = False,
+    temporal: shared.Address = None,
+    namespace: shared.Namespace = "default",
+    task_queue: shared.TaskQueue = None,
+    tls: shared.Tls = None,
+    tls_ca: shared.TlsCa = None,
+    tls_cert: shared.TlsCert = None,
+    tls_key: shared.TlsKey = None,
+    temporal_key_file: shared.TemporalKey = None,
+    heartbeat: shared.Heartbeat = 10,
+    work: shared.Work = True,
+) -> None:
+    """Turn documents into facts that each carry a quote. The same command resumes, and redoes only what has changed."""
+    cluster = shared.cluster_of(
+        temporal, namespace, task_queue, tls, tls_ca, tls_cert, tls_key, temporal_key_file, heartbeat
+    )
+    from leyden.extract import documents, extraction, telling
+    from leyden.extract.facts import KINDS
+    from leyden.extract.page import write_page
+    from leyden.extract.results import Results, Summary
+    from leyden.extract.session import session
+    from leyden.extract.tasks import Decoding
+    from leyden.lab.report.text import printable
+
+    if not next(documents.find(paths), None):
+        raise LeydenError(f"There is no file in {', '.join(map(str, paths))}.")
+    if any(path.resolve() == output.resolve() for path in paths):
+        raise typer.BadParameter(
+            "it cannot be a folder of documents itself; a folder inside one will do.", param_hint="--output"
+        )
+    decoding = Decoding(
+        "", "", max_tokens, temperature, thinking or thinking_budget is not None, thinking_budget, compact
+    )
+    method = extraction.Method(decoding, _kinds(kind) if kind else KINDS, section_tokens, constrain)
+    source = shared.source_of(model, url, api_key_file, cluster, work)
+
+    async def main() -> Summary:
+        with bars() as progress:
+            async with session(output / documents.MARKER, source, cluster, concurrency, progress) as opened:
+                summary = await extraction.extract(opened, paths, method, output)
+                write_page(Results(output))
+                return summary
+
+    summary = run(main(), "Interrupted. The same command resumes.")
+    unreadable = [f"  {name}: {why}" for name, why in summary.unreadable.items()]
+    for line in [] if as_json else [*telling.of_a_run(summary), *unreadable[:_LISTED]]:
+        print(printable(line))
+    if as_json:
+        print(summary.model_dump_json(indent=2))
+    print(
+        f"{telling.counted(summary.asked, 'section')} went to the model. See {output / 'facts.html'}.", file=sys.stderr
+    )
+    if (
+        failed := next((row for row in Results(output).sections() if row.error), None)
+        if "failed" in summary.states
+        else None
+    ):
+        raise LeydenError(printable(f"A section of {failed.source} failed: {failed.error}"))
+
+
+def worker(
+    temporal: Annotated[str, typer.Option(metavar="HOST", help="The server that the run uses.")],
+    model: shared.Model = None,
+    url: shared.Url = None,
+    api_key_file: KeyFile = None,
+    concurrency: shared.Concurrency = 8,
+    folder: Annotated[
+        Path | None,
+        typer.Option("--dir", help="For its logs and the answers that it keeps.", show_default="a temporary one"),
+    ] = None,
+    namespace: shared.Namespace = "default",
+    task_queue: shared.TaskQueue = None,
+    tls: shared.Tls = None,
+    tls_ca: shared.TlsCa = None,
+    tls_cert: shared.TlsCert = None,
+    tls_key: shared.TlsKey = None,
+    temporal_key_file: shared.TemporalKey = None,
+) -> None:
+    """Answer the sections of runs that are started elsewhere, until it is stopped."""
+    cluster = shared.cluster_of(temporal, namespace, task_queue, tls, tls_ca, tls_cert, tls_key, temporal_key_file)
+    import tempfile
+
+    from leyden.extract.durable import working
+    from leyden.extract.session import session
+
+    source = shared.source_of(model, url, api_key_file, cluster)
+
+    async def main(database: Path) -> None:
+        with bars() as progress:
+            async with session(database, source, cluster, concurrency, progress) as opened:
+                coordinator = await opened.coordinator()
+                assert coordinator.model
+                queue = cluster.queue(coordinator.model.runtime.model)
+                async with working(coordinator.client, queue, coordinator.model, concurrency):
+                    progress.step(f"working on the queue {queue}")
+                    await coordinator.failure
+
+    with tempfile.TemporaryDirectory() as scratch:
+        run(main((folder or Path(scratch)) / "worker.sqlite"), "Stopped.")

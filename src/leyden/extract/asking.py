@@ -1,0 +1,51 @@
+"""A task as a request in a runtime's dialect."""
+
+from leyden.client.http import Client
+from leyden.client.reply import Json
+from leyden.client.runtime import Runtime
+from leyden.errors import LeydenError
+from leyden.extract import grammars
+from leyden.extract.tasks import Decoding, Task
+
+
+def _nested(path: tuple[str, ...], value: object) -> Json:
+    return {path[0]: _nested(path[1:], value) if path[1:] else value}
+
+
+def body_of(task: Task, runtime: Runtime) -> Json:
+    decoding, dialect = task.decoding, runtime.dialect
+    body: Json = {
+        "messages": [{"role": "system", "content": task.instructions}, {"role": "user", "content": task.text}]
+    }
+    body |= {"max_tokens": decoding.max_tokens, "temperature": decoding.temperature, "top_p": 1, "seed": 0}
+    body |= dialect.neutral | (
+        {"chat_template_kwargs": {"enable_thinking": True}} if decoding.thinking else dialect.no_thinking
+    )
+    body |= {"cache_salt": decoding.salt} if decoding.salt else {}
+    if decoding.thinking_budget is not None:
+        if not dialect.budget_field:
+            raise LeydenError(f"{runtime.name} has no field for a thinking budget.")
+        body |= _nested(dialect.budget_field, decoding.thinking_budget)
+    if task.kinds is None:
+        return body | {
+            "response_format": {
+                "type": "json_schema",
+                "json_schema": {"name": "reply", "strict": True, "schema": task.schema},
+            }
+        }
+    if not dialect.grammar_field:
+        raise LeydenError(f"{runtime.name} takes no grammar, which this run needs; use one runtime for all workers.")
+    write = grammars.lark if runtime.name == "leyden" else grammars.gbnf
+    quotable = None if task.quotable_from is None else task.text[task.quotable_from :]
+    return body | _nested(dialect.grammar_field, write(task.kinds, quotable, decoding.compact))
+
+
+async def takes_grammars(client: Client, runtime: Runtime, decoding: Decoding) -> bool:
+    """By effect: the grammar allows only a word that the model has not been shown."""
+    if not runtime.dialect.grammar_field or (
+        decoding.thinking and runtime.name == "llama.cpp"
+    ):  # it would bind the thinking
+        return False
+    grammar = 'start: "zq7"' if runtime.name == "leyden" else 'root ::= "zq7"'
+    body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 16} | runtime.dialect.no_thinking
+    return (await client.generate(body | _nested(runtime.dialect.grammar_field, grammar))).text.strip() == "zq7"

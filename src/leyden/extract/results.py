@@ -1,0 +1,149 @@
+"""A folder of results: the files that other programs read. docs/extraction.md describes them."""
+
+import json
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from leyden.errors import LeydenError
+from leyden.extract.sections import Section
+from leyden.files import read_lines
+
+R = TypeVar("R", bound="Row")
+AXES = ("supported", "faithful", "atomic", "right_kind")
+_MOST_MIB = 1 << 20
+
+
+class Row(BaseModel):
+    version: Literal[1] = 1
+
+    def as_line(self) -> str:
+        """In ASCII, so that no reader takes a character in it for the end of a line."""
+        return json.dumps(self.model_dump(mode="json")) + "\n"
+
+
+class FactRow(Row):
+    id: str  # of its content and its section's, so a copy of a document has the same
+    statement: str
+    kind: str
+    evidence: str
+    source: str
+    start: int
+    end: int
+    line: int
+    page: int | None = None
+    section: str
+    headings: list[str]
+
+
+class Rejection(Row):
+    reason: str
+    statement: str
+    kind: str
+    evidence: str
+    source: str
+    section: str
+
+
+class SectionRow(Row):
+    id: str
+    source: str
+    start: int
+    headings: list[str]
+    text: str
+    state: Literal["whole", "cut off", "malformed", "failed"]
+    error: str | None = None
+    reply: str
+    facts: int
+    rejected: int
+    call: dict[str, Any]  # its tokens and times
+
+    @property
+    def section(self) -> Section:
+        return Section(self.start, self.text, tuple(self.headings))
+
+
+class Summary(Row):
+    settings: dict[str, Any]
+    kinds: dict[str, str]
+    documents: int = 0
+    unreadable: dict[str, str] = {}
+    texts: dict[str, str] = {}  # for HTML and PDF, the file of the text that offsets count in
+    sections: int = 0
+    asked: int = 0  # by the latest command
+    states: dict[str, int] = {}
+    facts: int = 0
+    rejected: dict[str, int] = {}
+    output_tokens: int = 0
+    outside_ms: dict[str, Any] = {}
+    notes: list[str] = []
+
+
+class VerdictRow(Row):
+    """The axes are None for a fact that the judge skipped."""
+
+    id: str
+    section: str
+    supported: bool | None = None
+    faithful: bool | None = None
+    atomic: bool | None = None
+    right_kind: bool | None = None
+    contradictory: bool = False
+
+    @property
+    def clean(self) -> bool | None:
+        return None if self.supported is None else all(getattr(self, axis) for axis in AXES)
+
+
+class Judgement(Row):
+    judge: str
+    facts_digest: str  # of the facts that were judged
+    verdicts: list[VerdictRow]
+    missed: dict[str, list[str]]  # by section
+    failed_calls: int = 0
+
+
+class Results:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def _rows(self, name: str, kind: type[R], whole: bool = False) -> Iterator[R]:
+        path = self.folder / name
+        if not path.exists():
+            raise LeydenError(f"{self.folder} has no {name}; `leyden extract` makes it.")
+        lines = read_lines(path, "file", _MOST_MIB)
+        for n, line in enumerate(["".join(lines)] if whole else lines, 1):
+            try:
+                yield from [kind.model_validate_json(line)] if line.strip() else []
+            except ValidationError as error:
+                newer = any(found["loc"] == ("version",) for found in error.errors())
+                raise LeydenError(f"{path}, line {n}, is {'from a newer Leyden' if newer else 'damaged'}.") from None
+
+    def summary(self) -> Summary:
+        return next(self._rows("summary.json", Summary, whole=True))
+
+    def facts(self) -> Iterator[FactRow]:
+        return self._rows("facts.jsonl", FactRow)
+
+    def rejections(self) -> Iterator[Rejection]:
+        return self._rows("rejected.jsonl", Rejection)
+
+    def sections(self) -> Iterator[SectionRow]:
+        return self._rows("sections.jsonl", SectionRow)
+
+    def judgement(self) -> Judgement | None:
+        return (
+            next(self._rows("judgement.json", Judgement, whole=True))
+            if (self.folder / "judgement.json").exists()
+            else None
+        )
+
+    def by_section(self) -> dict[str, list[FactRow]]:
+        """A section that stands in several places counts once."""
+        found: dict[str, list[FactRow]] = {row.id: [] for row in self.sections()}
+        for section, facts in groupby(self.facts(), lambda fact: fact.section):
+            found[section] = list({fact.id: fact for fact in (*found.get(section, ()), *facts)}.values())
+        return found

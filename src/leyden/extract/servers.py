@@ -1,0 +1,144 @@
+"""The servers that a run starts for itself, Temporal's and the model's. One that dies is started again."""
+
+import asyncio
+import fcntl
+import shutil
+import sys
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from leyden.client.http import status_of
+from leyden.client.target import Target
+from leyden.errors import LeydenError
+from leyden.keys import read_or_create_key
+from leyden.progress import Progress
+from leyden.runtimes.process import GRACE_SECONDS, Program, StartError, free_ports
+from leyden.runtimes.services import home
+
+_RESTARTS, _START_SECONDS = 5, 1800
+
+
+async def temporal_program() -> str:
+    """From the PATH, or else the build that the SDK downloads."""
+    from temporalio.testing import WorkflowEnvironment
+
+    if found := shutil.which("temporal") or shutil.which("temporal", path=Path(sys.executable).parent):
+        return found
+    if not any((folder := home() / "temporal").glob("temporal*")):
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            await (await WorkflowEnvironment.start_local(download_dest_dir=str(folder))).shutdown()
+        except (RuntimeError, OSError) as error:
+            raise LeydenError(
+                f"`temporal` is not on the PATH, and cannot be downloaded ({str(error)[:200]}). "
+                "Install Temporal's CLI, for one from conda-forge's temporalio-cli, or give --temporal HOST."
+            ) from None
+    return str(max(folder.glob("temporal*"), key=lambda path: path.stat().st_mtime))
+
+
+@contextmanager
+def holding(folder: Path) -> Iterator[int]:
+    """One command at a time. Its servers inherit the second lock, so the next waits until they have gone."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        own, shared = ((folder / name).open("w") for name in ("command.lock", "servers.lock"))
+    except OSError as error:
+        raise LeydenError(f"{folder} cannot be written: {error.strerror}.") from None
+    with own, shared:
+        for file, seconds in ((own, 0), (shared, GRACE_SECONDS + 5)):
+            deadline = time.monotonic() + seconds
+            while True:
+                with suppress(BlockingIOError):
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                if time.monotonic() >= deadline:
+                    raise LeydenError(f"Another command is at work in {folder.parent}.")
+                time.sleep(0.05)
+        yield shared.fileno()
+
+
+@dataclass
+class Servers:
+    folder: Path
+    lock: int
+    progress: Progress
+    failure: asyncio.Future[None] = field(default_factory=lambda: asyncio.get_running_loop().create_future())
+
+    @asynccontextmanager
+    async def _kept(
+        self, name: str, command: Sequence[str], ready: Callable[[], Awaitable[bool]]
+    ) -> AsyncIterator[None]:
+        def start() -> Program:
+            return Program(command, self.folder / f"{name}.log", {}, None, [self.lock])
+
+        program = start()
+
+        async def keep() -> None:
+            nonlocal program
+            for _ in range(_RESTARTS):
+                await program.ended()
+                self.progress.say(f"The {name} server is started again. {program.cause()}")
+                await program.stop()
+                program = start()
+            await program.ended()
+            if not self.failure.done():
+                self.failure.set_exception(StartError(f"The {name} server keeps dying. {program.cause()}"))
+
+        self.progress.step(f"starting the {name} server")
+        keeper = None
+        try:
+            while not await ready():
+                if program.status is not None or time.monotonic() > program.started + _START_SECONDS:
+                    raise StartError(f"The {name} server did not start. {program.cause()}")
+                await asyncio.sleep(0.05)
+            keeper = asyncio.create_task(keep())
+            yield
+        finally:
+            if keeper:
+                keeper.cancel()
+                await asyncio.gather(keeper, return_exceptions=True)
+            await program.stop()
+
+    @asynccontextmanager
+    async def temporal(self) -> AsyncIterator[str]:
+        port, http, metrics = map(str, free_ports(3))
+        command = [await temporal_program(), "server", "start-dev", "--headless", "--ip", "127.0.0.1", "--port", port]
+        command += ["--http-port", http, "--metrics-port", metrics, "--log-level", "error"]
+        command += ["--db-filename", str(self.folder / "temporal.sqlite"), "--sqlite-pragma", "journal_mode=WAL"]
+        command += ["--sqlite-pragma", "synchronous=NORMAL"]  # a power cut may lose its last events, but no answer
+
+        async def ready() -> bool:
+            return bool(await status_of(f"http://127.0.0.1:{http}"))
+
+        async with self._kept("Temporal", command, ready):
+            yield f"127.0.0.1:{port}"
+
+    @asynccontextmanager
+    async def model(self, folder: Path, name: str, streams: int) -> AsyncIterator[Target]:
+        port, key_file = free_ports(1)[0], self.folder / "key"
+        target = Target(f"http://127.0.0.1:{port}", name, read_or_create_key(key_file, quiet=True))
+        command = [
+            sys.executable,
+            "-m",
+            "leyden",
+            "serve",
+            str(folder),
+            "--served-model-name",
+            name,
+            "--port",
+            str(port),
+        ]
+
+        async def ready() -> bool:
+            return await status_of(target.url) == 200
+
+        try:
+            async with self._kept(
+                "model", [*command, "--api-key-file", str(key_file), "--max-num-seqs", str(streams)], ready
+            ):
+                yield target
+        finally:
+            key_file.unlink(missing_ok=True)

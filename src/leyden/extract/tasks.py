@@ -1,0 +1,70 @@
+"""What passes through Temporal, and so into its histories. No address and no key is among it."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Decoding:
+    model: str  # its name in the API
+    identity: str  # whatever else decides its answers: the runtime, and the weights if they are known
+    max_tokens: int = 4096
+    temperature: float = 0
+    thinking: bool = False
+    thinking_budget: int | None = None
+    compact: bool = True
+    salt: str | None = None  # against a server's cache, in a measurement
+
+
+@dataclass(frozen=True)
+class Task:
+    """One call of a model."""
+
+    decoding: Decoding
+    instructions: str
+    text: str
+    schema: dict[str, Any]
+    kinds: list[str] | None = None  # with these, a grammar for facts takes the schema's place
+    quotable_from: int | None = None  # and it holds their evidence to `text` from here on
+    key: str = ""
+
+    def keyed(self) -> "Task":
+        key = hashlib.sha256(json.dumps(asdict(self)).encode()).hexdigest()[:32]
+        return replace(self, key=key)
+
+
+@dataclass
+class Answer:
+    key: str
+    text: str = ""
+    finish: str | None = None
+    error: str | None = None  # one that trying again did not cure
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    began: float = 0  # seconds since 1970, at the worker
+    first_token_ms: float | None = None
+    model_ms: float = 0
+    worker: str = ""
+    # Time outside the model call, by Temporal's clock. None after a retry, which would be most of it.
+    dispatch_ms: float | None = None
+    outside_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    home_queue: str  # of the command that holds the documents
+    model_queue: str
+    concurrency: int
+    heartbeat_seconds: float
+    cursor: int = 0
+
+
+@dataclass(frozen=True)
+class Page:
+    tasks: list[Task] = field(default_factory=list)
+    cursor: int = 0
+    characters: int = 0
