@@ -1,4 +1,4 @@
-"""What Temporal costs extraction: a section beside a bare workflow of one activity, and 10,000 sections beside 1,000."""
+"""What Temporal costs: a section beside a bare workflow of one activity, and 10,000 sections beside 1,000."""
 
 import asyncio
 import sys
@@ -42,7 +42,11 @@ class Bare:
 
 
 def _document(path: Path, sections: int) -> Path:
-    path.write_text("".join(f"# {path.stem} {n}\nRule {n} must hold. It is old. Nothing else is said of it.\n" for n in range(sections)))
+    path.write_text(
+        "".join(
+            f"# {path.stem} {n}\nRule {n} must hold. It is old. Nothing else is said of it.\n" for n in range(sections)
+        )
+    )
     return path
 
 
@@ -51,7 +55,13 @@ async def _overhead(folder: Path, url: str) -> bool:
     bare, outside, whole = [], [], []
     async with session(folder / "state", Source(None, Target(url)), Cluster(), 1, Progress()) as opened:
         client = (await opened.coordinator()).client
-        async with Worker(client, task_queue="bare", workflows=[Bare], activities=[nothing], workflow_runner=UnsandboxedWorkflowRunner()):
+        async with Worker(
+            client,
+            task_queue="bare",
+            workflows=[Bare],
+            activities=[nothing],
+            workflow_runner=UnsandboxedWorkflowRunner(),
+        ):
             for round in range(1 + ROUNDS):  # the first warms up
                 times = []
                 for _ in range(CALLS):
@@ -64,10 +74,16 @@ async def _overhead(folder: Path, url: str) -> bool:
                 if round:
                     bare.append(median(times))
                     outside.append(summary.outside_ms["p50"])
-                    whole.append((1000 * seconds - sum(row.call["model_ms"] for row in Results(folder / "out").sections())) / CALLS)
+                    whole.append(
+                        (1000 * seconds - sum(row.call["model_ms"] for row in Results(folder / "out").sections()))
+                        / CALLS
+                    )
     print("\n| Outside the model, ms | Median (range) | Against bare |\n|---|---|---|")
     for name, values in (("A bare workflow, p50", bare), ("A section, p50", outside), ("A section, all told", whole)):
-        print(f"| {name} | {spread(values)} | {spread([a / b for a, b in zip(values, bare, strict=True)], 2)} |", flush=True)
+        print(
+            f"| {name} | {spread(values)} | {spread([a / b for a, b in zip(values, bare, strict=True)], 2)} |",
+            flush=True,
+        )
     return max(median(outside), median(whole)) <= MOST_RATIO * median(bare)
 
 

@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -91,16 +92,16 @@ def browser():
     """Opens a file in headless Chromium. The page may ask for nothing else, and log no error."""
     from playwright.sync_api import sync_playwright
 
-    path = program("chromium", "chromium-browser", "google-chrome")
-    troubles = []
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=path) as chromium:
+    path, troubles = program("chromium", "chromium-browser", "google-chrome"), []
+    with ExitStack() as stack:
 
-        def show(path):
+        def show(file):  # only now, since Playwright takes the thread's event loop
+            chromium = stack.enter_context(stack.enter_context(sync_playwright()).chromium.launch(executable_path=path))
             page = chromium.new_page(viewport={"width": 1200, "height": 900})
-            page.on("request", lambda request: request.url.startswith(path.as_uri()) or troubles.append(request.url))
+            page.on("request", lambda request: request.url.startswith(file.as_uri()) or troubles.append(request.url))
             page.on("console", lambda message: troubles.append(message.text))
             page.on("dialog", lambda dialog: (troubles.append(dialog.message), dialog.dismiss()))
-            page.goto(path.as_uri())
+            page.goto(file.as_uri())
             return page
 
         yield show

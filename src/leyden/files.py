@@ -13,6 +13,12 @@ from typing import TextIO
 from leyden.errors import LeydenError
 
 
+def home() -> Path:
+    """Where Leyden keeps what belongs to no one folder of the user's."""
+    state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "leyden")
+    return Path(os.environ.get("LEYDEN_HOME") or state).expanduser().absolute()
+
+
 def read_lines(path: Path, what: str, most_mib: int) -> Iterator[str]:
     """UTF-8, -16 or -32, with or without a BOM and with any line ending. `what` names the file in errors."""
     try:

@@ -2,6 +2,7 @@ import hashlib
 import json
 import os
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -153,6 +154,18 @@ def test_what_another_program_downloaded_is_verified_without_the_hub(hub, monkey
         find_model("owner/toy")
     (hub.folder / "config.json").write_bytes(hub.files["config.json"])
     assert find_model("owner/toy") == hub.folder
+
+
+def test_every_shard_of_the_index_is_needed(hub, monkeypatch):
+    index = json.dumps({"weight_map": {"a": WEIGHTS, "b": "mtp.safetensors"}}).encode()
+    hub.publish(hub.files | {"model.safetensors.index.json": index, "mtp.safetensors": b"mtp"})
+    folder = Path(invoke("pull", "owner/toy").stdout.strip())
+    assert (folder / "mtp.safetensors").read_bytes() == b"mtp"
+    (folder / "mtp.safetensors").unlink()
+    shutil.rmtree(folder.parents[1] / "leyden")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(LeydenError, match="cannot be downloaded"):
+        find_model("owner/toy")
 
 
 def test_one_gguf_of_many(hub):

@@ -1,3 +1,4 @@
+import asyncio
 import json
 
 import pytest
@@ -112,6 +113,31 @@ values = st.recursive(
 def test_no_event_makes_the_client_raise(event, route):
     reply = streamed(f"data: {json.dumps(event)}\n\n", route)
     assert reply.error or reply.finish
+
+
+def test_a_body_that_stays_open_after_its_end_marker_does_not_hold_the_client():
+    async def handler(request):
+        await (response := web.StreamResponse()).prepare(request)
+        await response.write(b'data: {"choices": [{"delta": {"content": "a"}}]}\n\ndata: [DONE]\n\n')
+        await asyncio.sleep(1e6)
+
+    reply = against(answering(handler), lambda client: client.generate(HELLO))
+    assert (reply.error, reply.text, reply.ended - reply.sent < 1) == (None, "a", True)
+
+
+def test_a_request_that_the_server_drops_is_not_sent_again():
+    async def handler(request):
+        if request.method == "POST":
+            await asyncio.sleep(1)
+            request.transport.close()
+        return web.json_response({})
+
+    async def work(client):
+        await client.ask("/health")  # so that the connection is one that is reused
+        return await client.generate(HELLO)
+
+    reply = against(answering(handler), work)
+    assert (reply.error, round(reply.ended - reply.sent)) == ("the server closed the connection", 1)
 
 
 def test_a_key_is_sent_and_never_repeated():

@@ -33,8 +33,13 @@ def _writing(folder: Path) -> Iterator[None]:
         raise CheckpointError(f"{folder} cannot be written: {error.strerror}. {advice}.") from None
 
 
+def nearest(folder: Path) -> Path:
+    """Itself, or the closest folder above it that exists."""
+    return next(path for path in (folder, *folder.parents) if os.path.exists(path))  # noqa: PTH110
+
+
 def require_disk(folder: Path, needed: int, what: object) -> None:
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    existing = nearest(folder)
     if needed and needed + SPARE_BYTES > (free := shutil.disk_usage(existing).free):
         raise CheckpointError(
             f"{what} needs {(needed + SPARE_BYTES) / 1e9:.1f} GB of disk, and {existing} has {free / 1e9:.1f} GB free."
@@ -96,17 +101,12 @@ class Download:
             return known
         if sha256 := sha256_if_right(link, entry, self._advance):
             return replace(entry, sha256=sha256)
-        lock = (
-            self.receipt.root.parent / ".locks" / self.receipt.root.name / f"{entry.blob}.lock"
-        )  # as the hub's client's
+        lock = self.receipt.root.parent / ".locks" / self.receipt.root.name / f"{entry.blob}.lock"
         for folder in (link.parent, blob.parent, lock.parent):
             folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(lock):
-            sha256 = (
-                None
-                if link.exists() and link.resolve() == blob.resolve()
-                else sha256_if_right(blob, entry, self._advance)
-            )
+        with FileLock(lock):  # the one that the hub's client takes
+            just_hashed = link.exists() and link.resolve() == blob.resolve()
+            sha256 = None if just_hashed else sha256_if_right(blob, entry, self._advance)
             for _ in range(0 if sha256 else 2):  # the part that was kept may be what is wrong
                 self._advance(_size(partial))
                 self._receive(entry)
@@ -123,6 +123,11 @@ class Download:
             link.symlink_to(os.path.relpath(blob, link.parent))
         return replace(entry, sha256=sha256)
 
+    def _stamped(self, entry: Entry) -> Entry:
+        verified = self._fetch(entry)
+        self.receipt.stamps[entry.path] = stamp(self.receipt.folder / entry.path)
+        return verified
+
     def run(self) -> Receipt:
         manifest, root = self.receipt.manifest, self.receipt.root
         with _writing(self.receipt.root):
@@ -130,14 +135,14 @@ class Download:
             self.receipt.save(mark := self.receipt.path.with_suffix(".unfinished"))
             pool = ThreadPoolExecutor(_AT_ONCE)
             try:
-                futures = [pool.submit(self._fetch, entry) for entry in manifest.entries]
+                futures = [pool.submit(self._stamped, entry) for entry in manifest.entries]
                 for future in as_completed(futures):
                     future.result()
             finally:
                 self._stopped.set()
                 pool.shutdown(cancel_futures=True)
             entries = [future.result() for future in futures]
-            stamps = {entry.path: stamp(self.receipt.folder / entry.path) for entry in entries}
+            stamps = {entry.path: self.receipt.stamps[entry.path] for entry in entries}
             (receipt := Receipt(replace(manifest, entries=entries), stamps)).save()
             mark.unlink(missing_ok=True)
             if not manifest.commit.startswith(manifest.source.revision):
@@ -165,16 +170,18 @@ def remove(receipt: Receipt) -> int:
             for reference in (path for path in root.glob("refs/**/*") if path.is_file()):
                 if reference.read_text().strip() == manifest.commit:
                     reference.unlink()
-        if not any(root.glob("snapshots/*")):
+        paused = set(root.glob("leyden/*.unfinished")) - {receipt.path.with_suffix(".unfinished")}
+        if not (paused or any(root.glob("snapshots/*"))):
             shutil.rmtree(root)
         return before - sum(path.lstat().st_size for path in root.rglob("*") if not path.is_dir())
 
 
-def remove_unfinished(root: Path) -> int:
-    """What an interrupted download has left. Gives the bytes that this frees."""
+def remove_unfinished(root: Path, meant: Callable[[Receipt], bool]) -> int:
+    """What interrupted downloads have left. Gives the bytes that this frees."""
+    freed = 0
     with _writing(root):
-        marks = list(root.glob("leyden/*.unfinished"))
-        freed = sum(remove(receipt) for path in marks if (receipt := read_receipt(path)) and not receipt.path.exists())
-        for path in marks:
-            path.unlink(missing_ok=True)
-        return freed
+        for mark in list(root.glob("leyden/*.unfinished")):
+            if (receipt := read_receipt(mark)) and meant(receipt):
+                freed += 0 if receipt.path.exists() else remove(receipt)
+                mark.unlink(missing_ok=True)
+    return freed

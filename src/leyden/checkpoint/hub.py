@@ -1,12 +1,13 @@
 """What the Hugging Face hub says a revision holds, and which of those files a runtime needs."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from typing import Any
 
+from leyden.checkpoint.files import parse_object
 from leyden.checkpoint.safetensors import INDEX, SINGLE
 from leyden.checkpoint.sources import Source
 from leyden.errors import CheckpointError
@@ -77,7 +78,16 @@ def quant_of(path: str) -> str | None:
     return found[1].upper() if found and not re.search(r"(^|/)(mmproj|mtp|dflash|dspark)", path.lower()) else None
 
 
-def needed(source: Source, paths: list[str]) -> list[str]:
+def shards_of(index: dict[str, Any]) -> list[str]:
+    where = index.get("weight_map")
+    return (
+        sorted({str(name) for name in where.values() if str(name).endswith(".safetensors")})
+        if isinstance(where, dict)
+        else []
+    )
+
+
+def needed(source: Source, paths: list[str], shards: Sequence[str] = ()) -> list[str]:
     quants = sorted(set(filter(None, map(quant_of, paths))))
     if source.quant:
         name = next((name for name in (source.quant, f"UD-{source.quant}") if name in quants), None)
@@ -87,7 +97,7 @@ def needed(source: Source, paths: list[str]) -> list[str]:
             )
         return [path for path in paths if quant_of(path) == name]
     patterns = _NEEDED + (() if "tokenizer.json" in paths else _OLDER_TOKENIZERS)
-    chosen = [path for path in paths if "/" not in path and any(fnmatch(path, pattern) for pattern in patterns)]
+    chosen = [path for path in paths if path in shards or ("/" not in path and any(fnmatch(path, p) for p in patterns))]
     if not any(path.endswith(".safetensors") for path in chosen):
         advice = (
             f"; name one of its GGUFs ({', '.join(quants)}), as in {source.repository}:{quants[0]}" if quants else ""
@@ -107,8 +117,10 @@ def manifest(source: Source) -> Manifest:
         commit, card = str(info.sha), info.card_data
         tree = HfApi().list_repo_tree(source.repository, revision=commit, recursive=True)
         listed = {file.path: file for file in tree if isinstance(file, RepoFile)}
+        indexed = INDEX in listed and not source.quant
+        index = b"".join(read_from(source, commit, INDEX, 0)) if indexed else b"{}"
     entries = {}
-    for path in needed(source, list(listed)):
+    for path in needed(source, list(listed), shards_of(parse_object(index, f"{INDEX} of {source}"))):
         sha256 = lfs.sha256 if (lfs := listed[path].lfs) else None
         entries[path] = Entry(path, listed[path].size, sha256 or listed[path].blob_id, sha256)
     names = [commit, *(entry.blob for entry in entries.values())]

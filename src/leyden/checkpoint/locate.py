@@ -68,7 +68,7 @@ class Reference:
     def receipt(self) -> Receipt | None:
         """If it is in the cache. The hub is asked only about what is not: `pull` brings a newer revision."""
         if self.source:
-            return receipt_of(self.source)
+            return found if (found := receipt_of(self.source)) and not found.adopted else None
         path = Path(self.path or "").absolute()
         root = next((folder.parent for folder in path.parents if folder.name == "snapshots"), None)
         return next((receipt for receipt in receipts(root) if receipt.model == path), None) if root else None
@@ -81,7 +81,7 @@ class Reference:
         try:
             return hub.manifest(self.source)
         except hub.OutOfReachError:
-            if not (found := adopt(self.source)):
+            if not (found := receipt_of(self.source) or adopt(self.source)):
                 raise
             self.receipt = found
             return found.manifest

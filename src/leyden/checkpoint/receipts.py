@@ -9,7 +9,9 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from leyden.checkpoint.hub import Entry, Manifest, needed
+from leyden.checkpoint.files import read_json
+from leyden.checkpoint.hub import Entry, Manifest, needed, shards_of
+from leyden.checkpoint.safetensors import INDEX
 from leyden.checkpoint.sources import Source
 from leyden.errors import CheckpointError, LeydenError
 from leyden.files import write_whole
@@ -54,6 +56,7 @@ def stamp(path: Path) -> list[int] | None:
 class Receipt:
     manifest: Manifest
     stamps: dict[str, list[int] | None] = field(default_factory=dict)  # of each file, when its hash was right
+    adopted: bool = False  # its list of files is the cache's, since the hub could not be asked
 
     @property
     def root(self) -> Path:
@@ -106,7 +109,7 @@ def read_receipt(path: Path) -> Receipt | None:
         given = json.loads(path.read_bytes())
         fields = given["manifest"] | {"source": Source(**given["manifest"]["source"])}
         manifest = Manifest(**fields | {"entries": [Entry(**entry) for entry in fields["entries"]]})
-        return Receipt(manifest, dict(given["stamps"])) if given["version"] == VERSION else None
+        return Receipt(manifest, dict(given["stamps"]), given["adopted"]) if given["version"] == VERSION else None
     except (OSError, ValueError, LookupError, TypeError):
         return None
 
@@ -146,11 +149,20 @@ def adopt(source: Source) -> Receipt | None:
         path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_symlink() and path.exists()
     }
     try:
-        paths = needed(source, list(links))
+        shards = shards_of(read_json(folder / INDEX)) if INDEX in links and not source.quant else []
+        paths = needed(source, list(links), shards)
     except CheckpointError:
+        return None
+    parts = [int(found[1]) for path in paths if (found := re.search(r"-of-(\d{5})\.(gguf|safetensors)$", path))]
+    wanted = [] if source.quant else [*shards, *source.pin.get("files", ())]
+    if (
+        not set(wanted) <= set(links)
+        or len(parts) < max(parts, default=0)
+        or any(folder.parents[1].glob(f"leyden/{commit}-*.unfinished"))
+    ):
         return None
     entries = []
     for path in paths:
         blob, (_, pinned) = links[path].readlink().name, source.pin.get("files", {}).get(path, (0, None))
         entries.append(Entry(path, links[path].stat().st_size, blob, pinned or (blob if len(blob) == 64 else None)))
-    return Receipt(Manifest(source, commit, entries, source.pin.get("licence")))
+    return Receipt(Manifest(source, commit, entries, source.pin.get("licence")), adopted=True)

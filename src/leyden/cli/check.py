@@ -1,6 +1,7 @@
 """leyden check"""
 
 import json
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -34,13 +35,16 @@ def check(
 ) -> None:
     """Test whether a server works. Exits with 1 if an item fails."""
     from leyden.client.http import Client
+    from leyden.client.reply import CHAT
     from leyden.client.runtime import Runtime, identify
     from leyden.client.target import Target, base_url
     from leyden.keys import read_key
+    from leyden.lab.bench import RunError
     from leyden.lab.guard import GuardSettings, guard
     from leyden.lab.records import Item
     from leyden.lab.report.tables import guard_table
     from leyden.lab.report.text import print_table, printable
+    from leyden.lab.runs import first_token
     from leyden.lab.settings import parse
 
     given = {"only": listed(only), "depth": depth, "patience": patience, "max_tokens": max_tokens}
@@ -50,8 +54,8 @@ def check(
 
     async def work() -> tuple[Runtime, list[Item]]:
         async with Client(target) as client:
-            await identify(client)
-            await client.generate({"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1})  # loads it
+            with suppress(RunError, TimeoutError):  # it loads the model; the items then say what is wrong
+                await first_token(client, CHAT)
             with bars() as progress:
                 return (runtime := await identify(client)), await guard(client, runtime, settings, progress)
 

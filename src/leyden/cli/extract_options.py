@@ -19,7 +19,7 @@ def _temporal(meaning: str, *names: str, **more: Any) -> Any:
 
 Model = Annotated[str | None, typer.Option(help="A model for Leyden to serve; or with --url, its name there.")]
 Url = Annotated[str | None, typer.Option(help="Any OpenAI-compatible server, in place of starting one.")]
-Concurrency = Annotated[int, typer.Option(min=1, max=256, help="Calls at once.")]
+Concurrency = Annotated[int, typer.Option(min=1, max=256, help="Calls at once; for a run, over all its workers.")]
 MaxTokens = Annotated[int, typer.Option(min=1, max=65536, help="The longest reply to a section.")]
 Thinking = Annotated[bool, typer.Option(help="Let the model think first.")]
 Address = Annotated[str | None, _temporal("A server of yours, in place of starting one.", "--temporal", metavar="HOST")]
@@ -68,5 +68,7 @@ def source_of(
     try:
         require_room(model, None, "auto")
     except LeydenError as error:
-        raise LeydenError(str(error).replace("--force tries", "`leyden serve --force`, with --url here, tries")) from None
+        raise LeydenError(
+            str(error).replace("--force tries", "`leyden serve --force`, with --url here, tries")
+        ) from None
     return Source(name, folder=find_model(model).absolute())

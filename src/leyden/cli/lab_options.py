@@ -24,7 +24,9 @@ KeyFile = Annotated[Path | None, typer.Option(metavar="FILE", help="The server's
 Output = Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder of records.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Extra = Annotated[str | None, typer.Option(metavar="JSON", help="Fields to lay over every request.")]
-Silence = Annotated[float, typer.Option(min=0.1, max=1e6, metavar="SECONDS", help="The longest wait for a reply's next byte.")]
+Silence = Annotated[
+    float, typer.Option(min=0.1, max=1e6, metavar="SECONDS", help="The longest wait for a reply's next byte.")
+]
 
 
 def json_object(text: str | None, flag: str) -> dict[str, Any]:

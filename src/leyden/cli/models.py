@@ -16,18 +16,22 @@ if TYPE_CHECKING:
 HubModel = Annotated[str, typer.Argument(metavar="MODEL", help="owner/model[:QUANT][@revision], or a short name.")]
 
 
+def _means(model: str, receipt: "Receipt") -> bool:
+    """Without a revision, a name means all of them; without a quant, every form."""
+    from leyden.checkpoint.receipts import cached_commit
+    from leyden.checkpoint.sources import Source
+
+    source, own = Source.parse(model), receipt.manifest
+    same = own.commit == cached_commit(source) or own.source.revision == source.revision
+    return source.quant in (None, own.source.quant) and (same or (source.revision == "main" and "@" not in model))
+
+
 def _cached(model: str) -> list["Receipt"]:
-    """Without a revision, all of them; without a quant, every form."""
-    from leyden.checkpoint.receipts import adopt, cached_commit, receipts, repository_folder
+    from leyden.checkpoint.receipts import adopt, receipts, repository_folder
     from leyden.checkpoint.sources import Source
 
     source = Source.parse(model)
-    found = [
-        receipt
-        for receipt in receipts(repository_folder(source.repository))
-        if source.quant in (None, receipt.manifest.source.quant)
-        and (receipt.manifest.commit == cached_commit(source) or (source.revision == "main" and "@" not in model))
-    ]
+    found = [receipt for receipt in receipts(repository_folder(source.repository)) if _means(model, receipt)]
     return found or list(filter(None, [adopt(source)]))
 
 
@@ -127,7 +131,9 @@ def remove(model: HubModel) -> None:
     found, active = _cached(model), [service for service in services() if service.active]
     if users := [name for receipt in found for name in users_of(str(receipt.model), active)]:
         raise LeydenError(f"{model} is being served; run `leyden down {users[0]}` first.")
-    freed = download.remove_unfinished(repository_folder(Source.parse(model).repository))
+    freed = download.remove_unfinished(
+        repository_folder(Source.parse(model).repository), lambda one: _means(model, one)
+    )
     if not (found or freed):
         raise LeydenError(f"{model} has not been downloaded; `leyden models` lists what has.")
     print(f"Removed {model}, which frees {(freed + sum(map(download.remove, found))) / 1e6:,.0f} MB.")

@@ -94,9 +94,8 @@ def down(
 ) -> None:
     """Stop a service."""
     from leyden.runtimes import hosting
-    from leyden.runtimes.services import find
 
-    hosting.down(find(name), purge, lambda text: print(text, file=sys.stderr))
+    hosting.down(name, purge, lambda text: print(text, file=sys.stderr))
     print(f"{name} is gone." if purge else f"{name} has stopped. Its key and logs are kept; --purge removes them.")
 
 

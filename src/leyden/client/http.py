@@ -15,7 +15,7 @@ from leyden.client.reply import CHAT, COMPLETIONS, MESSAGES, Json, Reply, error_
 from leyden.client.target import Target
 from leyden.errors import LeydenError
 
-_CONNECT_SECONDS, _QUESTION_SECONDS = 30, 60
+_CONNECT_SECONDS, _QUESTION_SECONDS, _AT_ONCE_SECONDS = 30, 60, 0.1
 MALFORMED = (ValueError, TypeError, AttributeError, LookupError, RecursionError)
 
 
@@ -90,14 +90,15 @@ class Client:
     ) -> aiohttp.ClientResponse:
         data = None if body is None else json.dumps(body, default=str).encode()
         while True:
-            attempt = {"reused": False}
+            attempt, began = {"reused": False}, asyncio.get_running_loop().time()
             try:
                 return await self._session.request(
                     "GET" if body is None else "POST", self.target.url + route,
                     data=data, headers=headers, allow_redirects=False, trace_request_ctx=attempt,
                 )  # fmt: skip
             except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError):
-                if not attempt["reused"]:  # a server may close an idle connection just as it is taken up
+                # A server may close an idle connection just as it is taken up. Any later, it has dropped a request.
+                if not attempt["reused"] or asyncio.get_running_loop().time() > began + _AT_ONCE_SECONDS:
                     raise
 
     async def _read(self, response: aiohttp.ClientResponse, route: str, reply: Reply) -> None:
@@ -114,6 +115,10 @@ class Client:
             now = clock()
             for event in splitter.feed(received):
                 reply.take(route, json.loads(event.decode(errors="replace")), now)
+            if splitter.done:  # some servers keep the body open; the others end it now, and keep the connection
+                with suppress(TimeoutError, aiohttp.ClientError):
+                    await asyncio.wait_for(response.content.read(), _AT_ONCE_SECONDS)
+                break
         for event in splitter.close():
             reply.take(route, json.loads(event), clock())
         if not (reply.finish or reply.error or (splitter.done and reply.chunks)):
@@ -124,7 +129,7 @@ async def status_of(url: str) -> int | None:
     """Of its /health, which needs no key. Some servers answer 503 while they load, and some have no such route."""
     async with Client(Target(url)) as client:
         with suppress(UnreachableError):
-            return (await client.fetch("/health"))[0]
+            return 404 if (status := (await client.fetch("/health"))[0]) == 501 else status
     return None
 
 

@@ -26,6 +26,7 @@ class Reply:
     status: int | None = None
     error: str | None = None
     timed_out: bool = False
+    declined: bool = False  # an error was the stream's first word
     text: str = ""
     reasoning: str = ""
     calls: dict[int, ToolCall] = field(default_factory=dict)
@@ -48,7 +49,7 @@ class Reply:
 
     def take(self, route: str, event: Json, now: float) -> None:
         if event.get("error") or event.get("object") == "error" or event.get("type") == "error":
-            self.error = error_message(event)
+            self.error, self.declined = error_message(event), not self.chunks
             if isinstance(code := dig(event, "error", "code"), int) and not self.chunks:
                 self.status = code  # some servers open the stream before they look at the request
             return

@@ -44,7 +44,7 @@ async def _cards(client: Client) -> list[Json]:
     if status in (401, 403):
         advice = "The key was refused" if client.target.key else "It needs a key; give a key file"
         raise LeydenError(f"{client.target.url} answered {status}. {advice}.")
-    if status >= 500:
+    if status >= 500 and status != 501:
         raise UnreachableError(f"{client.target.url} is not ready: it answered {status}.")
     try:
         return [card for card in _entries(dig(json.loads(text), "data")) if isinstance(card.get("id"), str)]

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+import sqlite3
 import time
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -22,6 +23,13 @@ _OUTAGES = (None, 408, 429, 502, 503, 504)  # and those that cannot be
 WORKER = f"{os.getpid()}@{socket.gethostname()}"
 
 
+def _save(state: State, answers: list[Answer]) -> None:
+    try:
+        state.save(answers)
+    except sqlite3.Error as error:  # to retry would only ask the model again
+        raise ApplicationError(f"An answer cannot be kept: {error}", non_retryable=True) from None
+
+
 @dataclass
 class Home:
     state: State
@@ -32,7 +40,7 @@ class Home:
 
     @activity.defn(name="leyden.save")
     async def save(self, answers: list[Answer]) -> None:
-        self.state.save(answers)
+        _save(self.state, answers)
 
 
 @dataclass
@@ -65,7 +73,7 @@ class Model:
             round(1000 * (reply.chunks[0] - reply.sent), 3) if reply.chunks else None,
             round(1000 * (reply.ended - reply.sent), 3), WORKER,
         )  # fmt: skip
-        self.state.save([] if error_text else [answer])
+        _save(self.state, [] if error_text else [answer])
         return answer
 
     @activity.defn(name="leyden.ask")

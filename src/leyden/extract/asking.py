@@ -1,5 +1,7 @@
 """A task as a request in a runtime's dialect."""
 
+import json
+
 from leyden.client.http import Client
 from leyden.client.reply import Json
 from leyden.client.runtime import Runtime
@@ -14,6 +16,8 @@ def _nested(path: tuple[str, ...], value: object) -> Json:
 
 def body_of(task: Task, runtime: Runtime) -> Json:
     decoding, dialect = task.decoding, runtime.dialect
+    if decoding.model != runtime.model:
+        raise LeydenError(f"The run asks for the model {decoding.model}, but a worker has {runtime.model}.")
     body: Json = {
         "messages": [{"role": "system", "content": task.instructions}, {"role": "user", "content": task.text}]
     }
@@ -30,7 +34,7 @@ def body_of(task: Task, runtime: Runtime) -> Json:
         return body | {
             "response_format": {
                 "type": "json_schema",
-                "json_schema": {"name": "reply", "strict": True, "schema": task.schema},
+                "json_schema": {"name": "reply", "strict": True, "schema": json.loads(task.schema)},
             }
         }
     if not dialect.grammar_field:
@@ -48,4 +52,7 @@ async def takes_grammars(client: Client, runtime: Runtime, decoding: Decoding) -
         return False
     grammar = 'start: "zq7"' if runtime.name == "leyden" else 'root ::= "zq7"'
     body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 16} | runtime.dialect.no_thinking
-    return (await client.generate(body | _nested(runtime.dialect.grammar_field, grammar))).text.strip() == "zq7"
+    reply = await client.generate(body | _nested(runtime.dialect.grammar_field, grammar))
+    if reply.error and not reply.refused:  # to go on without the grammar would change every task
+        raise LeydenError(f"The model's server fails: {reply.error}")
+    return reply.text.strip() == "zq7"

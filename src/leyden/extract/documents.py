@@ -48,10 +48,11 @@ class Document:
 
 
 def _walk(root: Path) -> list[Path]:
-    """A folder that cannot be listed is among the files, so that it is reported."""
+    """A folder that cannot be listed, or is a link, is among the files, so that it is reported."""
     found: list[Path] = []
     for folder, folders, names in os.walk(root, onerror=lambda error: found.append(Path(str(error.filename)))):
         folders[:] = [name for name in folders if name[0] != "." and not os.path.exists(f"{folder}/{name}/{MARKER}")]  # noqa: PTH110
+        names += [name for name in folders if Path(folder, name).is_symlink()]
         found.extend(Path(folder, name) for name in names if name[0] != ".")
     return found
 
@@ -68,11 +69,12 @@ def find(paths: Sequence[Path]) -> Iterator[Path]:
                 yield file
 
 
-def _decoded(data: bytes) -> str:
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", "replace")
+def _decoded(data: bytes, fallback: str = "cp1252") -> str:
+    encoding = json.detect_encoding(data)
+    text = data.decode(encoding, "replace")
+    wrong, right = text.count("\ufffd"), len(re.findall("[^\0-\x7f\ufffd]", text)) + data.count("\ufffd".encode())
+    if encoding == "utf-8" and wrong > right:  # and not for one stray byte
+        text = data.decode(fallback, "replace")
     if "\0" in text:
         raise UnreadableError("it is not text")
     return text
@@ -118,28 +120,32 @@ def _titles(text: str, apart: bool) -> list[Heading]:
         sentence = len(title.split()) > (12 if apart else 7) or title[-1] in ",;:"
         if underlined or ((alone or (not apart and found["number"])) and not sentence):
             level = 2 + found["number"].count(".") if found["number"] else 1
-            headings.append(Heading(found.start(), found.end(), level, title.lstrip("# ")))
+            clause = not underlined and (found["number"] or len(title.split()) > 4)  # it may be, so it stays quotable
+            headings.append(Heading(found.start(), found.start() if clause else found.end(), level, title.lstrip("# ")))
     return headings
 
 
 def _html(data: bytes) -> Document:
-    from bs4 import BeautifulSoup, Tag, UnicodeDammit
+    from bs4 import BeautifulSoup, ParserRejectedMarkup, Tag
     from bs4.dammit import EncodingDetector
     from bs4.element import NavigableString
 
+    declared = EncodingDetector.find_declared_encoding(data, is_html=True) or ""
+    western = declared.lower() in ("", "iso-8859-1", "latin1", "us-ascii") or declared.lower().startswith("utf")
     try:
-        markup = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        declared = EncodingDetector.find_declared_encoding(data, is_html=True)
-        markup = UnicodeDammit(data, [name for name in (declared, "cp1252") if name]).unicode_markup or ""
+        tree = BeautifulSoup(_tidy(_decoded(data, "cp1252" if western else declared)), "html.parser")
+    except (ParserRejectedMarkup, LookupError):
+        raise UnreadableError("its HTML or its character set cannot be read") from None
+    preformatted = 0
     blocks: list[tuple[int, str]] = []  # the level of a heading, or 0
     pending: list[str] = []
-    stack: list[tuple[object, bool]] = [(BeautifulSoup(_tidy(markup), "html.parser"), False)]
+    stack: list[tuple[object, bool]] = [(tree, False)]
     while stack:
         node, closing = stack.pop()
         if type(node) is NavigableString:
-            pending.append(node if node.find_parent("pre") else re.sub(r"[ \t\n\f]+", " ", node))
+            pending.append(node if preformatted else re.sub(r"[ \t\n\f]+", " ", node))
         elif isinstance(node, Tag) and node.name not in _UNSEEN and not node.has_attr("hidden"):
+            preformatted += (node.name == "pre") * (-1 if closing else 1)
             level = int(node.name[1]) if re.fullmatch("h[1-6]", node.name) else 0
             if level or node.name in _BLOCKS or (closing and not stack):
                 text = "".join(pending).strip()
@@ -150,7 +156,8 @@ def _html(data: bytes) -> Document:
             if not closing:
                 pending.append({"br": "\n", "tr": "\n", "td": " | ", "th": " | "}.get(node.name, ""))
                 stack += [(node, True), *((child, False) for child in reversed(node.contents))]
-    blocks = [(level, text) for level, text in blocks if text]
+    if not (blocks := [(level, text) for level, text in blocks if text]):
+        raise UnreadableError("it holds no text")
     starts = accumulate((len(text) + 2 for _, text in blocks), initial=0)
     headings = [
         Heading(at, at + len(text), level, " ".join(text.split()))
@@ -184,7 +191,7 @@ def read(path: Path, named: bool = False) -> Document:
     try:
         if path.is_dir() or not path.is_file():
             path.stat()
-            raise UnreadableError("it is no plain file, or a folder that cannot be listed")
+            raise UnreadableError("it is a special file, a link to a folder, or a folder that cannot be listed")
         if not form:
             raise UnreadableError("it is not Markdown, text, HTML or PDF")
         if path.stat().st_size > MOST_FILE_MIB << 20:

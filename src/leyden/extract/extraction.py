@@ -33,6 +33,7 @@ class Method:
     kinds: dict[str, str] = field(default_factory=KINDS.copy)
     section_tokens: int = 1024
     constrain: bool | None = None  # None does so where the runtime can
+    grammar: bool = True  # False gives the server only a schema
 
 
 def _name(path: Path) -> str:
@@ -148,7 +149,7 @@ def _write(state: State, folder: Path, summary: Summary) -> None:
 
 async def extract(session: Session, paths: Sequence[Path], method: Method, folder: Path) -> Summary:
     decoding = await session.decoding(method.decoding)
-    can = await session.takes_grammars(decoding)
+    can = method.grammar and await session.takes_grammars(decoding)
     if method.constrain and can is False:
         raise LeydenError("The evidence cannot be constrained: this server did not follow a grammar.")
     grammar = bool(can or method.constrain)

@@ -41,7 +41,7 @@ def task_for(section: Section, decoding: Decoding, kinds: Mapping[str, str], gra
         _INSTRUCTIONS.format(kinds=described(kinds)),
     )
     start = len(text) - len(section.text) if constrained else None
-    return Task(decoding, instructions, text, schema, list(kinds) if grammar else None, start).keyed()
+    return Task(decoding, instructions, text, json.dumps(schema), list(kinds) if grammar else None, start).keyed()
 
 
 def items(text: str, name: str) -> Iterator[Any]:

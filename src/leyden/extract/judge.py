@@ -56,7 +56,10 @@ def _task(
     missed = {"type": "array", "items": {"type": "string"}, "maxItems": 0 if again else _MOST_MISSED}
     text = f"{shown(section)}\n\nFacts:\n" + ("\n".join(listed) or "none")
     return Task(
-        decoding, _INSTRUCTIONS.format(kinds=described(kinds)), text, whole({"verdicts": verdicts, "missed": missed})
+        decoding,
+        _INSTRUCTIONS.format(kinds=described(kinds)),
+        text,
+        json.dumps(whole({"verdicts": verdicts, "missed": missed})),
     ).keyed()
 
 
@@ -83,7 +86,7 @@ async def judge(session: Session, results: Results, settings: Decoding) -> Judge
     decoding, kinds, facts = await session.decoding(settings), results.summary().kinds, results.by_section()
     sections = {row.id: row.section for row in results.sections()}
     found: dict[str, VerdictRow] = {}
-    missed, failed = {}, 0
+    missed, failed, cut = {}, 0, 0
     for again in (False, True):  # a fact that was skipped is put to the judge once more, alone
         if again:
             asked = [(id, [fact]) for id, own in facts.items() for fact in own if fact.id not in found]
@@ -95,6 +98,7 @@ async def judge(session: Session, results: Results, settings: Decoding) -> Judge
             id, own = asked[note["n"]]
             found |= {verdict.id: verdict for verdict in verdicts_in(answer.text, own)}
             failed += answer.error is not None
+            cut += not again and answer.finish == "length"
             if not again and not answer.error:
                 listed = (
                     item.encode(errors="replace").decode().strip()
@@ -104,7 +108,12 @@ async def judge(session: Session, results: Results, settings: Decoding) -> Judge
                 missed[id] = list(dict.fromkeys(filter(None, listed)))
     verdicts = [found.get(fact.id) or VerdictRow(id=fact.id, section=id) for id, own in facts.items() for fact in own]
     judgement = Judgement(
-        judge=decoding.model, facts_digest=digest_of(facts), verdicts=verdicts, missed=missed, failed_calls=failed
+        judge=decoding.model,
+        facts_digest=digest_of(facts),
+        verdicts=verdicts,
+        missed=missed,
+        failed_calls=failed,
+        cut_off=cut,
     )
     write_whole(results.folder / "judgement.json", judgement.model_dump_json(indent=1) + "\n")
     return judgement

@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from statistics import fmean
+from statistics import NormalDist, fmean
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from leyden.errors import LeydenError
 from leyden.extract.results import AXES, FactRow, Judgement
 from leyden.files import read_lines
+from leyden.lab.statistics import t95
 
 RESAMPLES, LEAST_SECTIONS = 4000, 5
 _WORDS = dict.fromkeys(("true", "yes", "y", "1", "1.0"), True) | dict.fromkeys(("false", "no", "n", "0", "0.0"), False)
@@ -29,6 +30,7 @@ def figures(judgement: Judgement) -> dict[str, Any]:
         "standard_error": None if rate is None else math.sqrt(rate * (1 - rate) / len(judged)),
         **{axis: sum(getattr(verdict, axis) for verdict in judged) for axis in AXES},
         "missed": sum(map(len, judgement.missed.values())),
+        "replies_cut_off": judgement.cut_off,
         "skipped": len(judgement.verdicts) - len(judged),
         "contradictory": sum(verdict.contradictory for verdict in judged),
     }
@@ -55,7 +57,9 @@ def contrast(first: Judgement, second: Judgement) -> dict[str, Any]:
     rates, rng = totals[::2] / totals[1::2], np.random.default_rng(0)
     sums = np.array([counts[rng.integers(len(counts), size=len(counts))].sum(axis=0) for _ in range(RESAMPLES)])
     sums = sums[(sums[:, 1] > 0) & (sums[:, 3] > 0)]
-    low, high = np.percentile(sums[:, 2] / sums[:, 3] - sums[:, 0] / sums[:, 1], [2.5, 97.5])
+    n = len(counts)
+    tail = NormalDist().cdf(-t95(n - 1) * math.sqrt(n / (n - 1)))  # plain percentiles are too narrow for few sections
+    low, high = np.quantile(sums[:, 2] / sums[:, 3] - sums[:, 0] / sums[:, 1], [tail, 1 - tail])
     gap, error = float(rates[1] - rates[0]), math.sqrt((rates * (1 - rates) / totals[1::2]).sum())
     verdict = "tie" if low <= 0 <= high or abs(gap) <= 1.96 * error else "second" if gap > 0 else "first"
     return {

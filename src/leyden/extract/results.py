@@ -104,6 +104,7 @@ class Judgement(Row):
     verdicts: list[VerdictRow]
     missed: dict[str, list[str]]  # by section
     failed_calls: int = 0
+    cut_off: int = 0  # replies, whose lists of what was missed are then short
 
 
 class Results:

@@ -13,10 +13,10 @@ from pathlib import Path
 from leyden.client.http import status_of
 from leyden.client.target import Target
 from leyden.errors import LeydenError
+from leyden.files import home
 from leyden.keys import read_or_create_key
 from leyden.progress import Progress
 from leyden.runtimes.process import GRACE_SECONDS, Program, StartError, free_ports
-from leyden.runtimes.services import home
 
 _RESTARTS, _START_SECONDS = 5, 1800
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from leyden.checkpoint.locate import Reference
 from leyden.checkpoint.weights import Weights
 from leyden.client.http import Client
+from leyden.client.reply import CHAT
 from leyden.client.runtime import Runtime, identify
 from leyden.client.target import Target
 from leyden.extract.activities import Model
@@ -17,6 +18,7 @@ from leyden.extract.durable import Cluster, Coordinator
 from leyden.extract.servers import Servers, holding
 from leyden.extract.state import State, opened
 from leyden.extract.tasks import Decoding, Task
+from leyden.lab.runs import first_token
 from leyden.progress import Progress
 
 
@@ -49,7 +51,10 @@ class Session:
                     self._servers.model(target, str(source.name), self._concurrency)
                 )
             client = await self._stack.enter_async_context(Client(target))
-            self._model = Model(client, await identify(client), self.state)
+            runtime = await identify(client)
+            if runtime.name in ("ollama", "lmstudio"):  # they describe a model only once it is loaded
+                runtime = await first_token(client, CHAT)
+            self._model = Model(client, runtime, self.state)
         return self._model
 
     async def decoding(self, settings: Decoding) -> Decoding:
@@ -83,7 +88,7 @@ class Session:
 
     async def answer(self, what: str, decoding: Decoding, work: Iterable[tuple[Task, object]]) -> int:
         """Gives the number of tasks that had no answer yet. `state.results` then has them all."""
-        self.state.plan(work)
+        await self.state.plan(work)
         done, total = self.state.counts()
         if done < total:
             await (await self.coordinator()).answer(what, decoding.model, self._concurrency)

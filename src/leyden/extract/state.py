@@ -1,5 +1,6 @@
 """What a run keeps on disk, in SQLite: every answer by its task's key, and the tasks and sections of the latest run."""
 
+import asyncio
 import json
 import sqlite3
 from collections.abc import Iterable, Iterator
@@ -55,7 +56,7 @@ class State:
         with self._database:
             self._database.executemany("INSERT OR REPLACE INTO answers VALUES (?, ?, ?)", rows)
 
-    def plan(self, work: Iterable[tuple[Task, object]]) -> None:
+    async def plan(self, work: Iterable[tuple[Task, object]]) -> None:
         """Replaces the tasks, each with a note of what it is for. What failed before will be tried again."""
         with self._database as database:
             for statement in ("DELETE FROM tasks", "DELETE FROM sections", "DELETE FROM answers WHERE failed"):
@@ -65,6 +66,7 @@ class State:
                     "INSERT OR IGNORE INTO tasks VALUES (NULL, ?, ?)", [task.key, json.dumps(asdict(task))]
                 )
                 database.execute("INSERT INTO sections VALUES (NULL, ?, ?)", [task.key, json.dumps(note)])
+                await asyncio.sleep(0)  # reading many documents takes a while, and a signal must get through
 
     def keys(self) -> Iterator[str]:
         return (key for (key,) in self._database.execute("SELECT key FROM tasks ORDER BY n"))

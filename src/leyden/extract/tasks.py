@@ -3,7 +3,6 @@
 import hashlib
 import json
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class Task:
     decoding: Decoding
     instructions: str
     text: str
-    schema: dict[str, Any]
+    schema: str  # as JSON, since Temporal would sort its fields, and a model writes them in their order
     kinds: list[str] | None = None  # with these, a grammar for facts takes the schema's place
     quotable_from: int | None = None  # and it holds their evidence to `text` from here on
     key: str = ""

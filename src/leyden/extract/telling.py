@@ -44,6 +44,8 @@ def of_a_judgement(judge: str, found: dict[str, Any]) -> Iterator[str]:
         f"It lists {counted(found['missed'], 'missed assertion')}, skipped {counted(found['skipped'], 'fact')}, "
         f"and contradicted itself on {found['contradictory']:,}."
     )
+    if cut := found["replies_cut_off"]:
+        yield f"On {counted(cut, 'section')} it was cut off, so more may have been missed."
 
 
 def of_a_contrast(first: str, second: str, found: dict[str, Any]) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
+from temporalio.exceptions import ActivityError
 
 with workflow.unsafe.imports_passed_through():
     from leyden.extract.tasks import Answer, Job, Page, Task
@@ -82,7 +83,11 @@ class Extraction:
                     task = waiting.pop(0)
                 await self._answer(task)
 
-        await asyncio.gather(*(lane() for _ in range(job.concurrency)))
+        try:
+            await asyncio.gather(*(lane() for _ in range(job.concurrency)))
+        except (asyncio.CancelledError, ActivityError):
+            await self._save()
+            raise
         await self._save()
         if more:
             workflow.continue_as_new(replace(job, cursor=cursor))

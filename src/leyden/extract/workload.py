@@ -2,7 +2,10 @@
 
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
@@ -16,7 +19,7 @@ from leyden.extract.facts import KINDS
 from leyden.extract.results import Judgement, Results, SectionRow
 from leyden.extract.tasks import Decoding
 from leyden.keys import read_key
-from leyden.lab.bench import Bench
+from leyden.lab.bench import Bench, RunError
 from leyden.lab.prose import new_id
 from leyden.lab.records import Cell, Request
 from leyden.lab.settings import File, OneOrMore, Tokens
@@ -39,6 +42,11 @@ def _request(number: int, row: SectionRow, start: float) -> Request:
         error=row.error,
         **{name: call[name] for name in ("prompt_tokens", "cached_tokens", "reasoning_tokens", "finish")},
     )
+
+
+def _decoding(settings: Json) -> Decoding:
+    thinks = settings["thinking"] or settings["thinking_budget"] is not None
+    return replace(Decoding("", "", **settings), thinking=thinks, salt=new_id())
 
 
 class Extract(Workload):
@@ -64,6 +72,8 @@ class Extract(Workload):
     def _one_thing_varies(self) -> Self:
         if len(varied := [name for name in _VARIABLE if len(getattr(self, name) or ()) > 1]) > 1:
             raise ValueError(f"a sweep varies one setting, not {' and '.join(varied)}; give each its own workload")
+        if "thinking" in varied and self.thinking_budget:
+            raise ValueError("a thinking_budget turns thinking on, so thinking cannot vary beside it")
         return self
 
     def _points(self) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
@@ -115,35 +125,46 @@ class Extract(Workload):
         from leyden.extract.judge import judge
         from leyden.extract.session import Source, session
 
-        first: tuple[str, Results, Judgement | None] | None = None
+        own, runs = bench.client.target, []
+        judgements: list[Judgement] = []
         with tempfile.TemporaryDirectory(dir=bench.logs) as scratch:
-            own, by, runs = bench.client.target, self._judge(bench.client.target), []
-            async with session(
-                Path(scratch, "a"), Source(None, own), Cluster(), self.concurrency, bench.progress
-            ) as opened:
-                for n, (point, settings) in enumerate(self._points()):
-                    constrain, thinking = (
-                        settings.pop("constrain"),
-                        settings["thinking"] or settings["thinking_budget"] is not None,
-                    )
-                    decoding = Decoding("", "", **settings | {"thinking": thinking}, salt=new_id())
-                    results = Results(bench.logs / f"extract-{bench.run_id}" / f"{self.label.replace('/', '-')}-{n}")
-                    await extract(
-                        opened, self.paths, Method(decoding, self.kinds, self.section_tokens, constrain), results.folder
-                    )
-                    runs.append((point, results))
-            judgements: list[Judgement | None] = [None] * len(runs)
+            opening = partial(
+                session,
+                Path(scratch, "state"),
+                cluster=Cluster(),
+                concurrency=self.concurrency,
+                progress=bench.progress,
+            )
             try:
-                if by:
-                    async with session(
-                        Path(scratch, "b"), Source(None, by), Cluster(), self.concurrency, bench.progress
-                    ) as opened:
-                        for n, (_, results) in enumerate(runs):
-                            judgements[n] = await judge(opened, results, Decoding("", "", self.judge_max_tokens))
+                async with opening(Source(None, own)) as opened:
+                    points = [
+                        (point, settings.pop("constrain"), _decoding(settings)) for point, settings in self._points()
+                    ]
+                    grammar = all(
+                        [await opened.takes_grammars(decoding) for *_, decoding in points]
+                    )  # for all, or for none
+                    if len(self.compact) > 1 and not grammar:
+                        raise RunError("This server follows no grammar, so its JSON cannot be made compact.")
+                    for n, (point, constrain, decoding) in enumerate(points):
+                        folder = bench.logs / f"extract-{bench.run_id}" / f"{self.label.replace('/', '-')}-{n}"
+                        await extract(
+                            opened,
+                            self.paths,
+                            Method(decoding, self.kinds, self.section_tokens, constrain, grammar),
+                            folder,
+                        )
+                        runs.append((point, Results(folder)))
+                if by := self._judge(own):
+                    async with opening(Source(None, by)) as opened:
+                        for _, results in runs:
+                            judgements.append(await judge(opened, results, Decoding("", "", self.judge_max_tokens)))
             finally:
-                for (point, results), judgement in zip(runs, judgements, strict=True):
-                    first = first or (self.cell(point=point).name, results, judgement)
-                    bench.cells.append(self._cell(point, results, judgement, *first))
+                judged = list(zip_longest(runs, judgements))
+                for (point, results), judgement in judged:
+                    (base, base_results), base_judgement = judged[0]
+                    bench.cells.append(
+                        self._cell(point, results, judgement, self.cell(point=base).name, base_results, base_judgement)
+                    )
 
     def _cell(
         self,

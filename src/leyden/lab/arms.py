@@ -105,7 +105,7 @@ class Arm(Settings):
         words = self.command or []
         flagged = ((flag, word) for flag, word in pairwise(words) if flag.startswith("-"))
         for name, value in (*flagged, *self.env.items(), *self.extra.items()):
-            if _SECRET_NAME.fullmatch(name) and isinstance(value, str) and not value.isdigit():
+            if _SECRET_NAME.fullmatch(name) and isinstance(value, str) and not (value.isdigit() and len(value) < 6):
                 text = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", "[hidden]", text) if value else text
         home = str(Path.home()).rstrip("/")
         return _SECRET_SETTING.sub(

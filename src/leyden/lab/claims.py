@@ -98,7 +98,16 @@ def _findings(evidence: Evidence) -> Iterator[tuple[Verdict, Sequence[str], dict
         if scored and (scored[0].verdict == "winner" or not verdict.standings):  # speed counts only among equals
             verdict, decider, detail = scored[0], "quality" if scored[0].verdict == "winner" else None, ""
         fields = {"workload": workload, "cell": workload, "metric": REQUEST_TIME.key, "decided_by": decider}
-        advice.append((verdict, names, fields | {"statement": _advice(workload, verdict, decider, detail)}))
+        lacking = [
+            f"{arm} at {name}"
+            for arm in evidence.starts
+            for name in names
+            if (have := evidence.measured(name)) and arm not in have
+        ]
+        gaps = f" It leaves out what has no result: {'; '.join(lacking)}." * bool(
+            lacking and len(verdict.standings) > 1
+        )
+        advice.append((verdict, names, fields | {"statement": _advice(workload, verdict, decider, detail) + gaps}))
     for measure in OF_A_START:
         if verdict := _on_starts(evidence, measure):
             yield verdict, [], {"workload": START, "cell": START, "statement": _statement(START, verdict)}

@@ -69,6 +69,8 @@ class Evidence:
                     alike.setdefault(re.sub(r"\d+", "", warning), (warning, {}))[1][cell.name] = None
             for warning, (first, *others) in alike.values():
                 found.append(f"{arm}, {first}{f' (and likewise {len(others)} more)' * bool(others)}: {warning}")
+        if len({(run.arm, run.slot) for run in self.runs}) < len(self.runs):
+            found.append("Some runs were made again later, so the arms did not strictly take turns.")
         if any(map(self.lengths_differ, names)):
             found.append("The arms wrote replies of different lengths, so their total times do not compare.")
         runtimes = [c.runtime for run in self.runs if (c := self.configurations[run.configuration]).runtime]

@@ -12,6 +12,7 @@ from leyden.lab.statistics import percentile
 
 WEAK_BELOW = 100  # samples, for a p99
 MOST_LAG_MS = 5
+_MOST_A_CHUNK = 10  # tokens; drafts stay below it
 _TEMPLATE_TOKENS = 96  # that may come before a prompt's id
 
 
@@ -135,6 +136,10 @@ def warnings(cell: Cell) -> list[str]:
         found.append(f"{short} replies ended early: the server ignores ignore_eos, or the context ran out.")
     if empty := sum(request.ttft_ms is None for request in requests):
         found.append(f"{empty} replies held no text, so they have no times.")
+    if held := sum(
+        r.output_tokens > _MOST_A_CHUNK * (1 + len(r.gaps_ms)) for r in requests if r.ttft_ms and not r.whole_ms
+    ):
+        found.append(f"{held} replies came in few chunks, so tokens were held back, and decode and TTFT are blurred.")
     if any(request.counted_by == "chunks" for request in requests):
         found.append("The server gave no usage, so chunks were counted as tokens.")
     hit, best = _share(requests, lambda r: r.cached_tokens), _share(requests, lambda r: r.reusable_tokens)

@@ -1,5 +1,6 @@
 """A comparison's plan, from its TOML file."""
 
+import os
 import tomllib
 from collections import Counter
 from collections.abc import Mapping
@@ -25,12 +26,16 @@ class Plan(Settings):
     guard: Literal["require", "record"] = "require"
     check: GuardSettings = GuardSettings()
     processes: int | None = Field(None, ge=1, le=256)
+    folder: Path = Path()  # of its file
     arms: list[Arm] = Field(min_length=1, max_length=32)
     workloads: list[Workload] = Field(min_length=1, max_length=64)
 
+    def _files(self, arm: Arm) -> list[str]:
+        return [os.path.relpath(path, self.folder) for path in (arm.folder, *(arm.weights or ()))]
+
     def id(self) -> str:
-        """It leaves out the number of starts, so that more can be added to a finished comparison."""
-        arms = [arm.public() | {"model": arm.model} for arm in self.arms]
+        """It leaves out the starts, timeouts and key files, so that those can change in the course of a comparison."""
+        arms = [arm.public() | {"model": arm.model, "files": self._files(arm)} for arm in self.arms]
         workloads = [workload.record() for workload in self.workloads]
         return "cmp-" + digest([self.title, self.guard, self.check.model_dump(mode="json"), arms, workloads])
 
@@ -70,4 +75,6 @@ def read_plan(path: Path, kinds: Mapping[str, type[Workload]] = KINDS) -> Plan:
         workloads.append(parse(kinds[kind], table, f"{path}, workload {n}", folder))
     require_distinct("arm", [arm.name for arm in arms])
     require_distinct("workload", [workload.label for workload in workloads])
-    return parse(Plan, {"title": path.stem[:100]} | given | {"arms": arms, "workloads": workloads}, str(path))
+    return parse(
+        Plan, {"title": path.stem[:100]} | given | {"folder": folder, "arms": arms, "workloads": workloads}, str(path)
+    )

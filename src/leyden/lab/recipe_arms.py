@@ -10,10 +10,11 @@ from typing import Any, Literal
 from pydantic import Field, PrivateAttr
 
 from leyden.errors import LeydenError
+from leyden.files import home
 from leyden.keys import read_or_create_key
 from leyden.lab.arms import Arm, Started
 from leyden.lab.settings import Settings, Tokens, parse
-from leyden.runtimes import docker, hosting, launch, services
+from leyden.runtimes import docker, hosting, launch
 from leyden.runtimes.choice import Choice, Wishes, choose
 from leyden.runtimes.preflight import preflight
 
@@ -42,7 +43,7 @@ class RecipeArm(Arm):
     def check(self) -> None:
         super().check()
         preflight(self._choice, self._gpus, self._force)
-        hosting.fetch(self._choice, [], [])
+        hosting.fetch(self._choice, lambda *_: None)
         read_or_create_key(Path(self.api_key_file or ""), quiet=True)
 
     async def weight_hashes(self) -> dict[str, str]:
@@ -68,7 +69,7 @@ def recipe_arm(table: dict[str, Any], where: str, folder: Path) -> Arm:
         launch.check_flags(flags := shlex.split(wanted.flags) if isinstance(wanted.flags, str) else wanted.flags)
         model = str(folder / wanted.model) if (folder / wanted.model).exists() else wanted.model
         wishes = replace(Wishes(**dict(wanted)), model=model, flags=flags)
-        choice, site = choose(wishes), launch.Site(_SERVICE, services.home() / "compare.key")
+        choice, site = choose(wishes), launch.Site(_SERVICE, home() / "compare.key")
         member = launch.server(choice, wishes, site, 0, site.host, "{port}")
     except (LeydenError, ValueError) as error:
         raise LeydenError(f"{where}: {error}") from None

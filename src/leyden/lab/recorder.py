@@ -19,6 +19,7 @@ from leyden.client.target import is_loopback
 
 MOST_BODY_MIB = 64
 _OPEN_SESSIONS = 256
+_CHARACTERS_A_TOKEN = 5  # where an agent asks for no usage
 _HOP_BY_HOP = {"host", "connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "expect"}
 _REWRITTEN = _HOP_BY_HOP | {"content-length", "content-encoding", "accept-encoding", "proxy-authorization"}
 _KEY_HEADERS = ("Authorization", "x-api-key", "api-key")
@@ -99,7 +100,8 @@ class Recorder:
             line = {"session_id": secrets.token_hex(6), "timestamp": round(1000 * (arrived - (self._first or 0)))}
         if history:
             self._sessions = [*self._sessions[-_OPEN_SESSIONS:], _Session(line["session_id"], history, now)]
-        if tokens := reply.output_tokens or len(reply.chunks):
+        written = "".join([reply.reasoning, reply.text, *(call.name + call.arguments for call in reply.calls.values())])
+        if tokens := reply.output_tokens or max(len(reply.chunks), len(written) // _CHARACTERS_A_TOKEN):
             line["output_length"] = tokens
         if route == CHAT and body.get("messages"):
             line |= {name: value for name in ("messages", "tools") if (value := body.pop(name, None))} | {"extra": body}

@@ -73,6 +73,15 @@ class Runner:
             }
         except LeydenError as error:
             found |= {"outcome": "failed", "cause": str(error)}
+        except asyncio.CancelledError:
+            if not slot and self._bench and self._bench.cells:  # a comparison makes the run again instead
+                found |= {"outcome": "failed", "cause": "It was interrupted."}
+                self.progress.say(f"What was measured is in {self.store.path(self._save(slot, run_id, started).id)}.")
+            raise
+        return self._save(slot, run_id, started)
+
+    def _save(self, slot: Slot | None, run_id: str, started: datetime) -> Run:
+        arm, found = self.arm, self._found
         if "cause" in found:
             found["cause"] = arm.without_secrets(found["cause"])
         configuration = Configuration(

@@ -19,6 +19,8 @@ from leyden.runtimes.devices import Device
 from leyden.runtimes.fit import Demand, fit, require_fit
 from leyden.runtimes.recipes import Flags, Recipe, book, family_of, parse_flags
 
+_WORKSPACE_ALLOWANCE = 3 << 30  # for another runtime, whose need is unknown
+
 
 @dataclass(frozen=True)
 class Wishes:
@@ -129,11 +131,16 @@ def _draft_bytes(draft: Reference | None, wishes: Wishes) -> int | None:
 
 def _prepare(recipe: Recipe, device: Device, asked: Reference, wishes: Wishes) -> Choice:
     pin, engine, model = pin_of(asked), recipe.engine, asked
-    family, speculate = family_of(pin), wishes.speculate or recipe.speculate
+    family, speculate = (
+        family_of(pin),
+        recipe.speculate if wishes.speculate in (None, "auto") else str(wishes.speculate),
+    )
+    remarks = []
     if engine.gguf and not asked.gguf:
-        if not (family.gguf and asked.source):
+        if not (family.gguf and asked.source and asked.source.short_name == family.models[0]):
             raise LeydenError(f"{recipe.runtime} needs a GGUF: a file, or a name such as owner/model:Q4_K_M")
         model = Reference.of(family.gguf)
+        remarks.append(f"llama.cpp needs a GGUF, so it gets {family.gguf}: another quantisation, and not pinned.")
     elif asked.gguf and not engine.gguf:
         raise LeydenError(f"{recipe.runtime} is not given GGUFs")
     flags, (program, image) = _flags(recipe, wishes, pin, speculate), _launcher(recipe, wishes)
@@ -167,16 +174,30 @@ def _prepare(recipe: Recipe, device: Device, asked: Reference, wishes: Wishes) -
     needed = max(1, demand.devices // wishes.nodes) * (1 if device.unified else wishes.replicas)
     if device.count and needed > device.count:
         raise LeydenError(f"{recipe.name} would take {needed} GPUs, and this machine has {device.count}")
+    choice = Choice(recipe, device, model, draft, flags, program, image, demand, config, sizes, remarks)
+    if wishes.replicas > 1 and device.unified and device.vendor == "nvidia" and not engine.gguf:
+        raise LeydenError(f"each {recipe.runtime} takes most of this GPU's memory, so there can be only one")
     if not wishes.force:
-        found = require_fit(model.name, config, sizes, device, demand)
-        shorter = found.largest_context and config and found.largest_context < config.get("max_position_embeddings", 0)
-        if recipe.runtime == "leyden" and wishes.replicas > 1:  # each would take the machine's memory for its own
-            spare = (
-                device.memory_bytes - fit(config, sizes, device, Demand(context=64, copies=wishes.replicas)).total_bytes
-            )
-            flags["--cache-size"] = [f"{max(0, spare) // (2 * wishes.replicas) >> 20}MiB"]
-            flags |= {engine.context: [str(found.largest_context)]} if shorter and not context else {}
-    return Choice(recipe, device, model, draft, flags, program, image, demand, config, sizes)
+        _hold_to_memory(choice)
+    return choice
+
+
+def _hold_to_memory(choice: Choice) -> None:
+    """A runtime would take the model's whole context, and each replica of Leyden the whole machine."""
+    recipe, flags, demand, config, device = choice.recipe, choice.flags, choice.demand, choice.config, choice.device
+    require_fit(choice.model.name, config, choice.sizes, device, demand)
+    if recipe.runtime == "leyden" and demand.copies > 1:
+        spare = device.memory_bytes - fit(config, choice.sizes, device, choice.least_demand).total_bytes
+        flags["--cache-size"] = [f"{spare // (2 * demand.copies) >> 20}MiB"]
+    elif recipe.on_cpu:
+        return
+    else:
+        share = float((flags.get("--gpu-memory-utilization") or flags.get("--mem-fraction-static") or ["0.9"])[0])
+        device = replace(device, memory_bytes=int(share * device.memory_bytes) - _WORKSPACE_ALLOWANCE)
+    largest = fit(config, choice.sizes, device, demand).largest_context
+    if config and largest and not demand.context and largest < config.get("max_position_embeddings", 0):
+        flags[recipe.engine.context] = [str(largest)]
+        choice.reasons.append(f"The context is held to {largest:,} tokens, to fit in memory.")
 
 
 def choose(wishes: Wishes) -> Choice:
@@ -197,18 +218,15 @@ def choose(wishes: Wishes) -> Choice:
         candidates, reasons = [(recipe, host if recipe.on_cpu or not gpu else gpu)], []
         reasons += [] if recipe.suits(pin_of(model)) else [f"{recipe.name} was not written for {model.name}."]
     else:
-        places = [device for device in (gpu, None if wishes.gpu else host) if device]
+        if (wishes.program or wishes.image) and wishes.runtime == "auto":
+            raise LeydenError("A program or an image needs --runtime or --recipe, to say what it is.")
+        tuned = (
+            wishes.speculate or wishes.kv_cache_dtype or wishes.replicas > 1
+        )  # then a refusal is not a reason for the CPU
+        only_gpu = wishes.gpu or (gpu and tuned and wishes.runtime != "leyden")
+        places = [device for device in (gpu, None if only_gpu else host) if device]
         candidates = [(r, d) for d in places for r in recipes if d.tags & set(r.hardware) and r.suits(pin_of(model))]
         reasons = [f"The GPU is {gpu.name}." if gpu else "No GPU was found."]
-        if (
-            gpu
-            and wishes.runtime == "auto"
-            and candidates
-            and not gpu.tags & set(candidates[0][0].hardware) - {"nvidia"}
-        ):
-            reasons += ["No line is published for this model on it with vLLM or SGLang."] * bool(
-                family_of(pin_of(model)).models
-            )
         if not candidates:
             where = gpu.name if gpu else "a CPU"
             raise LeydenError(
@@ -223,12 +241,10 @@ def choose(wishes: Wishes) -> Choice:
                 raise
             refusals.setdefault(recipe.runtime, str(error).rstrip("."))
             continue
-        choice.reasons.extend(
-            [*reasons, *(f"Not {name}: {why}." for name, why in refusals.items() if name != recipe.runtime)]
-        )
+        reasons += [f"Not {name}: {why}." for name, why in refusals.items() if name != recipe.runtime]
+        choice.reasons[:0] = reasons
         return choice
     if len(refusals) == 1:
         raise LeydenError(f"{next(iter(refusals.values()))}.")
-    raise LeydenError(
-        "No runtime can serve it here." + "".join(f"\n  {name}: {why}." for name, why in refusals.items())
-    )
+    listed = "".join(f"\n  {name}: {why}." for name, why in refusals.items())
+    raise LeydenError(f"No runtime can serve it here.{listed}")

@@ -1,5 +1,7 @@
 """The few things that are asked of a Docker engine."""
 
+import hashlib
+import os
 import shutil
 import subprocess
 import sys
@@ -7,8 +9,14 @@ from functools import cache
 from pathlib import Path
 
 from leyden.errors import LeydenError
+from leyden.files import home
 
 LABEL = "leyden.service"  # on every container that is ours
+
+
+def own_name(service: str) -> str:
+    """Users of one machine share its Docker engine, and may choose the same name."""
+    return f"leyden-{service}-{hashlib.sha256(f'{os.getuid()} {home()}'.encode()).hexdigest()[:6]}"
 
 
 def ask(*arguments: str, seconds: float = 60) -> str | None:
@@ -46,5 +54,5 @@ def pull(image: str) -> None:
 
 
 def remove_containers(service: str) -> None:
-    if found := (ask("ps", "--all", "--quiet", "--filter", f"label={LABEL}={service}") or "").split():
+    if found := (ask("ps", "--all", "--quiet", "--filter", f"label={LABEL}={own_name(service)}") or "").split():
         ask("rm", "--force", *found)

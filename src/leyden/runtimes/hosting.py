@@ -8,14 +8,18 @@ import sys
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 
 import psutil
 
-from leyden.checkpoint.download import remove
-from leyden.checkpoint.locate import Reference
+from leyden.checkpoint.download import remove, remove_unfinished
+from leyden.checkpoint.receipts import receipt_of, repository_folder
+from leyden.checkpoint.sources import Source
 from leyden.client.http import status_of
 from leyden.client.target import Target
 from leyden.errors import LeydenError
+from leyden.files import home, write_whole
 from leyden.keys import read_or_create_key
 from leyden.progress import Progress
 from leyden.runtimes import docker, launch, services
@@ -36,8 +40,6 @@ class Deployment:
     site: Site
     port: int
     workers: list[str] = field(default_factory=list)  # remote ones
-    made_models: list[str] = field(default_factory=list)
-    made_images: list[str] = field(default_factory=list)
 
     @property
     def routed(self) -> bool:
@@ -55,15 +57,28 @@ class Deployment:
         return [*servers, launch.router(workers, site.host, self.port, metrics)]
 
 
-def fetch(choice: Choice, made_models: list[str], made_images: list[str]) -> None:
-    """Notes what was not here before."""
+def fetch(choice: Choice, note: Callable[[str, str], object]) -> None:
+    """`note` is told first of each model and image that is not here yet."""
     for model in filter(None, (choice.model, choice.draft)):
         if model.source and not model.destination().exists():
-            made_models.append(str(model.source.at(model.manifest.commit)))
+            note("model", str(model.source.at(model.manifest.commit)))
         model.fetch()
     if choice.image and not docker.has_image(choice.image):
+        note("image", choice.image)
         docker.pull(choice.image)
-        made_images.append(choice.image)
+
+
+def _ledger(name: str) -> Path:
+    """A line for each thing that a service's `up` has fetched. It outlives a start that fails."""
+    return home() / "fetched" / services.folder_of(name).name
+
+
+def _fetched(name: str) -> list[list[str]]:
+    return [line.split() for line in _ledger(name).read_text().splitlines()] if _ledger(name).exists() else []
+
+
+def _note(name: str, kind: str, what: str) -> None:
+    write_whole(_ledger(name), "".join(f"{' '.join(line)}\n" for line in [*_fetched(name), [kind, what]]))
 
 
 def gpus_of(members: list[Member]) -> list[str]:
@@ -111,8 +126,6 @@ def _claim(deployment: Deployment) -> tuple[Service, Service | None]:
             started=time.time(),
             starter=Pid.of(psutil.Process()),
             contained=bool(choice and choice.image),
-            made_models=[*(earlier.made_models if earlier else ()), *deployment.made_models],
-            made_images=[*(earlier.made_images if earlier else ()), *deployment.made_images],
         )
         service.folder.mkdir(mode=0o700, exist_ok=True)
         service.save()
@@ -130,11 +143,12 @@ def prepare(deployment: Deployment, warn: Callable[[str], object]) -> None:
     if choice := deployment.choice:
         for warning in preflight(choice, gpus_of(deployment.members()), deployment.wishes.force):
             warn(warning)
-        fetch(choice, deployment.made_models, deployment.made_images)
+        fetch(choice, partial(_note, deployment.site.name))
 
 
 async def up(deployment: Deployment, guard: Guard | None, seconds: float, progress: Progress) -> Service:
     """If it fails, all that is left of it is what it has downloaded."""
+    had_key = (services.folder_of(deployment.site.name) / "key").exists()  # a Compose file may use it
     service, earlier = _claim(deployment)
     key = ""
     try:
@@ -167,7 +181,7 @@ async def up(deployment: Deployment, guard: Guard | None, seconds: float, progre
         return service
     except BaseException as error:
         service.stop()
-        if earlier:
+        if earlier or had_key:
             service.save()
         else:
             purge_folder(service)
@@ -178,7 +192,7 @@ async def up(deployment: Deployment, guard: Guard | None, seconds: float, progre
 
 def purge_folder(service: Service) -> None:
     if service.contained:
-        docker.ask("volume", "rm", f"leyden-{service.name}-cache")
+        docker.ask("volume", "rm", f"{docker.own_name(service.name)}-cache")
     shutil.rmtree(service.folder, ignore_errors=True)
 
 
@@ -186,24 +200,27 @@ def users_of(folder: str, among: list[Service]) -> list[str]:
     return [service.name for service in among if folder in service.uses]
 
 
-def down(service: Service, purge: bool, say: Callable[[str], object]) -> None:
-    if starter := service.starter and service.starter.process():
+def _remove_model(source: Source) -> str:
+    receipt, root = receipt_of(source), repository_folder(source.repository)
+    if receipt and (users := users_of(str(receipt.model), services.services())):
+        return f"Kept {source}, since {' and '.join(users)} may use it."
+    freed = remove_unfinished(root, lambda one: one.manifest.source.at(one.manifest.commit) == source)
+    return f"Removed {source}, which frees {(freed + (remove(receipt) if receipt else 0)) / 1e6:,.0f} MB."
+
+
+def down(name: str, purge: bool, say: Callable[[str], object]) -> None:
+    service = services.read(name) if purge and _fetched(name) else services.find(name)
+    if service and service.starter and (starter := service.starter.process()):
         starter.terminate()  # it clears up after itself
         psutil.wait_procs([starter], services.STOP_SECONDS + 15)
-        if not (left := services.read(service.name)):
-            return
-        service = left
-    service.stop()
-    service.save()
-    if not purge:
-        return
-    others = [other for other in services.services() if other.name != service.name]
-    for name in service.made_models:
-        if receipt := Reference.of(name).receipt:
-            if users := users_of(str(receipt.model), others):
-                say(f"Kept {name}, which {' and '.join(users)} uses too.")
-            else:
-                say(f"Removed {name}, which frees {remove(receipt) / 1e6:,.0f} MB.")
-    purge_folder(service)
-    for image in service.made_images:  # Docker keeps one that a container uses
-        say(f"{'Kept' if docker.ask('image', 'rm', image) is None else 'Removed'} the image {image}.")
+        service = services.read(name)
+    if service:
+        service.stop()
+        (purge_folder if purge else Service.save)(service)
+    for kind, what in dict.fromkeys(map(tuple, _fetched(name))) if purge else ():
+        if kind == "image":  # Docker keeps one that a container uses
+            say(f"{'Kept' if docker.ask('image', 'rm', what) is None else 'Removed'} the image {what}.")
+        else:
+            say(_remove_model(Source.parse(what)))
+    if purge:
+        _ledger(name).unlink(missing_ok=True)

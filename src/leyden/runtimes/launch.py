@@ -14,7 +14,7 @@ from typing import Any
 
 from leyden.errors import LeydenError
 from leyden.runtimes.choice import Choice, Wishes
-from leyden.runtimes.docker import LABEL
+from leyden.runtimes.docker import LABEL, own_name
 
 _KEY_INSIDE = "/run/secrets/key"
 _REFUSED = {
@@ -23,6 +23,9 @@ _REFUSED = {
     "--host": "give it before the --",
     "--port": "give it before the --",
 }
+# The choice of GPUs and the sums of memory depend on these.
+_OWN_OPTIONS = dict.fromkeys(("--tensor-parallel-size", "-tp", "--tp-size", "--tp"), "--tp")
+_OWN_OPTIONS |= dict.fromkeys(("--max-model-len", "--context-length", "--ctx-size", "-c"), "--max-model-len")
 _PASSED_ON = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")  # to a container, where machines talk to each other
 
 
@@ -48,7 +51,7 @@ class Container:
     @property
     def volume(self) -> str:
         """For compiled kernels, which take minutes to make."""
-        return f"leyden-{self.service}-cache"
+        return f"{self.service}-cache"
 
 
 @dataclass(frozen=True)
@@ -63,18 +66,8 @@ class Member:
     def command(self) -> list[str]:
         if not (box := self.container):
             return self.arguments
-        words = [
-            "docker",
-            "run",
-            "--rm",
-            "--init",
-            "--name",
-            box.name,
-            "--label",
-            f"{LABEL}={box.service}",
-            "--ipc",
-            "host",
-        ]
+        words = ["docker", "run", "--rm", "--init", "--ipc", "host"]
+        words += ["--name", box.name, "--label", f"{LABEL}={box.service}"]
         words += ["--publish", box.published] if box.published else ["--network", "host"]
         words += [word for name in _PASSED_ON * (not box.published) for word in ("--env", name)]
         words += ["--gpus", _fields(f"device={','.join(box.gpus)}")] if box.gpus else []
@@ -113,6 +106,8 @@ def check_flags(flags: Sequence[str]) -> None:
     """These programs also take a flag by its first letters, and with underscores."""
     for word in flags:
         name = word.partition("=")[0].replace("_", "-")
+        if name in _OWN_OPTIONS:
+            raise LeydenError(f"{name} is refused: give {_OWN_OPTIONS[name]} before the --.")
         for flag, reason in _REFUSED.items():
             if (len(name) > 4 and flag.startswith(name)) or re.search("trust.remote.code", word):
                 raise LeydenError(
@@ -155,7 +150,9 @@ def server(choice: Choice, wishes: Wishes, site: Site, number: int, host: str, p
     if not choice.image:
         return Member(name, url, arguments, env | ({"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}))
     published = f"{f'[{host}]' if ':' in host else host}:{port}:{port}" if own_network else None
-    box = Container(f"leyden-{site.name}-{number}", site.name, choice.image, mounts, gpus, recipe.devices, published)
+    box = Container(
+        f"{own_name(site.name)}-{number}", own_name(site.name), choice.image, mounts, gpus, recipe.devices, published
+    )
     return Member(name, url, arguments, env, box)
 
 
@@ -174,18 +171,10 @@ def served_name(wishes: Wishes) -> str:
 def router(workers: Sequence[str], host: str, port: int, metrics_port: int) -> Member:
     """vLLM's router hashes the header x-session-id. It passes each client's key on, and holds none itself."""
     arguments = [sys.executable, "-m", "vllm_router.launch_router", "--policy", "consistent_hash"]
-    arguments += [
-        "--host",
-        host,
-        "--port",
-        str(port),
-        "--prometheus-host",
-        "127.0.0.1",
-        "--prometheus-port",
-        str(metrics_port),
-    ]
-    arguments += ["--worker-startup-check-interval", "1", "--health-check-interval-secs", "2", "--log-level", "warning"]
-    arguments += ["--cb-failure-threshold", "2", "--cb-timeout-duration-secs", "10", "--request-timeout-secs", "86400"]
+    options = {"host": host, "port": port, "prometheus-host": "127.0.0.1", "prometheus-port": metrics_port}
+    options |= {"worker-startup-check-interval": 1, "health-check-interval-secs": 2, "log-level": "warning"}
+    options |= {"cb-failure-threshold": 2, "cb-timeout-duration-secs": 10, "request-timeout-secs": 86400}
+    arguments += [word for name, value in options.items() for word in (f"--{name}", str(value))]
     return Member("router", url_of(host, port), [*arguments, "--worker-urls", *workers], {})
 
 

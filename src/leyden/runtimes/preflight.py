@@ -6,7 +6,7 @@ import socket
 
 import psutil
 
-from leyden.checkpoint.download import require_disk
+from leyden.checkpoint.download import nearest, require_disk
 from leyden.checkpoint.receipts import cache_folder
 from leyden.errors import LeydenError
 from leyden.runtimes import docker
@@ -40,7 +40,8 @@ def _check_gpus(choice: Choice, gpus: list[str], needed: int) -> None:
         raise LeydenError("Docker cannot reach the GPU: install the NVIDIA Container Toolkit.")
     for number, free in enumerate(free_gpu_bytes()):
         if str(number) in gpus and free is not None and free < needed:
-            raise LeydenError(f"GPU {number} has {gib(free)} free, and {gib(needed)} are needed; see `nvidia-smi`.")
+            shortage = f"GPU {number} has {gib(free)} free, and {gib(needed)} are needed"
+            raise LeydenError(f"{shortage}. CUDA_VISIBLE_DEVICES chooses others.")
 
 
 def preflight(choice: Choice, gpus: list[str], force: bool) -> list[str]:
@@ -52,9 +53,11 @@ def preflight(choice: Choice, gpus: list[str], force: bool) -> list[str]:
         if not os.path.exists(device):  # noqa: PTH110
             raise LeydenError(f"{choice.recipe.name} needs {device}; is the GPU's driver loaded?")
     models = [model for model in (choice.model, choice.draft) if model]
-    require_disk(cache_folder(), sum(model.missing_bytes() for model in models), choice.model.name)
+    require_disk(cache_folder(), missing := sum(model.missing_bytes() for model in models), choice.model.name)
     if choice.image and not docker.has_image(choice.image):
-        require_disk(docker.storage(), _IMAGE_BYTES.get(choice.recipe.runtime, _SMALL_IMAGE_BYTES), "The image")
+        together = len({nearest(folder).stat().st_dev for folder in (cache_folder(), docker.storage())}) == 1
+        needed = _IMAGE_BYTES.get(choice.recipe.runtime, _SMALL_IMAGE_BYTES) + missing * together
+        require_disk(docker.storage(), needed, "The model with its image" if together else "The image")
     available = psutil.virtual_memory().available
     if choice.device.unified:
         needed = (least.private_bytes or 0) * choice.demand.copies or least.total_bytes  # Leyden's weights can be paged

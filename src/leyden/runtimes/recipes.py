@@ -39,7 +39,7 @@ class Engine(_Data):
 
 class Family(_Data):
     models: list[str] = []
-    gguf: str | None = None
+    gguf: str | None = None  # stands for the first of them, with llama.cpp
     drafts: dict[str, str] = {}
     flags: dict[str, str] = {}
 

@@ -16,18 +16,13 @@ import psutil
 from pydantic import BaseModel, ValidationError
 
 from leyden.errors import LeydenError
-from leyden.files import write_whole
+from leyden.files import home, write_whole
 from leyden.runtimes import docker
 from leyden.runtimes.launch import Member
 from leyden.runtimes.process import StartError, is_alive
 
 STOP_SECONDS = 70  # Leyden gives open requests 60
 _NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,62}")
-
-
-def home() -> Path:
-    state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "leyden")
-    return Path(os.environ.get("LEYDEN_HOME") or state).expanduser().absolute()
 
 
 def folder_of(name: str) -> Path:
@@ -85,8 +80,6 @@ class Service(BaseModel):
     members: list[Running] = []
     uses: list[str] = []  # the folders of its models
     contained: bool = False
-    made_models: list[str] = []  # what `up` downloaded, and a purge removes
-    made_images: list[str] = []
 
     @property
     def folder(self) -> Path:

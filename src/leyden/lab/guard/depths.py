@@ -23,6 +23,11 @@ class Rung:
         return self.reply.prompt_tokens is not None and self.reply.prompt_tokens < 0.8 * self.tokens - _SLACK
 
     @property
+    def refused(self) -> bool:
+        """Some servers open the stream first."""
+        return self.reply.refused or (self.reply.status == 200 and self.reply.declined)
+
+    @property
     def taken(self) -> bool:
         return not (self.reply.error or self.cut)
 
@@ -54,7 +59,10 @@ class Ladder:
         if self.rungs:
             return self.rungs
         settings, stated, exact = self.subject.settings, self.subject.runtime.context, (await self.prose()).exact
-        room = min(self.subject.room, 256, (stated or _DEEPEST) // 16 + 1)
+        thinks = any(
+            reply.reasoning for body, reply in self.subject.ledger if "tools" not in body
+        )  # though told not to
+        room = self.subject.room if thinks else min(self.subject.room, 256, (stated or _DEEPEST) // 16 + 1)
         most = int((stated - room - _SLACK) * (1 if exact else 0.9)) if stated else _DEEPEST
         top = min(most, settings.depth or most)
         tokens = min(_FIRST, top)
@@ -95,10 +103,12 @@ class Ladder:
         dropped = stated and beyond is not last and beyond.taken and beyond.depth <= stated
         if beyond.cut or dropped:
             raise Failed(f"A prompt of {beyond.tokens:,} tokens was silently cut to {beyond.depth:,}.")
-        if not beyond.reply.refused:
+        if not beyond.refused:
             require(beyond.reply)
         if not last.taken:
             limit = await self._limit(lower[-1] if lower else None, last.tokens)
+            if not limit:
+                require(last.reply)
             if stated and limit < 0.9 * stated:
                 raise Failed(f"It states {stated:,} tokens, but refuses prompts over about {limit:,}.")
             return Passed(f"It refuses prompts over about {limit:,} tokens.", {"limit": limit})
@@ -111,7 +121,7 @@ class Ladder:
 
     async def recall(self) -> Passed:
         rungs = await self.climb()
-        *lower, last = [rung for rung in rungs if not rung.reply.refused] or rungs
+        *lower, last = [rung for rung in rungs if not rung.refused] or rungs
         if last.code in require(last.reply).text:
             return Passed(f"It recalls a code from {last.depth:,} tokens.{self._shortfall()}", {"depth": last.depth})
         if last.cut:

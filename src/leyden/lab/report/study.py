@@ -36,6 +36,9 @@ class Study:
         runs = self.evidence.starts.get(arm, {}).values()
         return [cell for run in runs for cell in run.cells if cell.name == name and not cell.skipped]
 
+    def flawed(self, arm: str, name: str) -> bool:
+        return any(cell.cut_short or any(r.error for r in cell.requests) for cell in self.cells(arm, name))
+
     def values(self, arm: str, name: str, measure: Measure) -> list[float]:
         found = (measure.of(self.evidence.summary(cell)) for cell in self.cells(arm, name))
         return [value for value in found if value is not None]
@@ -50,7 +53,7 @@ class Study:
             gpus = self.evidence.configurations[run.configuration].gpus
             for cell in cells:
                 speed, throughput = (self.median(run.arm, cell.name, measure) for measure in (DECODE, THROUGHPUT))
-                if speed and throughput:
+                if speed and throughput and not self.flawed(run.arm, cell.name):
                     points[run.arm, cell.name] = Point(speed, throughput / gpus)
         return dict(zip(points, zip(points.values(), pareto_front(list(points.values())), strict=True), strict=True))
 

@@ -73,7 +73,8 @@ def figures(study: Study) -> Table:
             if fronts.get((arm, name)):
                 shown[THROUGHPUT] += "†"
                 notes["† is on the Pareto front of decode speed and throughput."] = None
-            rows.append(Row([name, *[arm] * (len(study.evidence.arms) > 1), *shown.values()]))
+            label = f"{name} (incomplete)" if study.flawed(arm, name) else name
+            rows.append(Row([label, *[arm] * (len(study.evidence.arms) > 1), *shown.values()]))
     header = ["Cell", *["Arm"] * (len(study.evidence.arms) > 1), *_HEADINGS]
     remark = "Figures are medians over requests" + (", and then over starts." if study.compared else ".")
     return Table("Figures", header, rows, range(len(header) - len(_HEADINGS), len(header)), [remark, *notes])

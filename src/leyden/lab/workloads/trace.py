@@ -106,6 +106,8 @@ class Trace(Workload):
                 prompt = marked or line.prompt()
                 if not (marked or earlier):
                     notes.add("Some prompts carry no run id, so an earlier run may have cached them.")
+            if (line.input_length or 0) > (bench.runtime.context or 1 << 30):
+                notes.add("Some prompts are longer than the context, so the server has refused or cut them.")
             if earlier:
                 notes.add(f"The trace feeds back {'live' if continues else 'recorded'} answers.")
             at = None

@@ -1,0 +1,49 @@
+import asyncio
+import subprocess
+import threading
+from contextlib import ExitStack
+
+import pytest
+
+from leyden.runtimes.process import free_ports
+from tests.conftest import program
+from tests.extract.model import Reader
+from tests.lab.virtual import serving
+from tests.running import answers, wait_for
+
+
+@pytest.fixture(scope="session")
+def temporal():
+    port, http, metrics = map(str, free_ports(3))
+    command = [program("temporal"), "server", "start-dev", "--headless", "--ip", "127.0.0.1", "--port", port]
+    command += ["--http-port", http, "--metrics-port", metrics]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            wait_for(lambda: answers(f"http://127.0.0.1:{http}/api/v1/namespaces/default/workflow-count"))
+            yield f"127.0.0.1:{port}"
+        finally:
+            process.kill()
+
+
+@pytest.fixture
+def served():
+    """Serves an aiohttp application, or runs any other asynchronous context, on another thread."""
+    loop = asyncio.new_event_loop()
+    (thread := threading.Thread(target=loop.run_forever)).start()
+    with ExitStack() as stack:
+
+        def enter(context):
+            value = asyncio.run_coroutine_threadsafe(context.__aenter__(), loop).result()
+            stack.callback(lambda: asyncio.run_coroutine_threadsafe(context.__aexit__(None, None, None), loop).result())
+            return value
+
+        yield enter
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()
+
+
+@pytest.fixture
+def reader(served):
+    model = Reader(cache=0)
+    model.url = served(serving(model.application()))
+    return model

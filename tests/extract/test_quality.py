@@ -1,0 +1,37 @@
+import random
+
+import pytest
+
+from leyden.errors import LeydenError
+from leyden.extract.quality import contrast, read_labels
+from leyden.extract.results import AXES, Judgement, VerdictRow
+
+
+def judged(rng, rate, spread, sections=40):
+    """The facts of a section err together, by `spread`."""
+    verdicts = []
+    for section in range(sections):
+        own = rate + rng.choice([-spread, spread])
+        verdicts += [
+            VerdictRow(id="f", section=str(section), **dict.fromkeys(AXES, rng.random() < own)) for _ in range(8)
+        ]
+    return Judgement(judge="j", facts_digest="", verdicts=verdicts, missed={})
+
+
+def test_equal_runs_tie_even_when_facts_err_together_and_a_wide_gap_is_found(monkeypatch):
+    monkeypatch.setattr("leyden.extract.quality.RESAMPLES", 400)
+    rng = random.Random(0)
+    equal = [contrast(judged(rng, 0.6, 0.35), judged(rng, 0.6, 0.35)) for _ in range(300)]
+    assert sum(found["verdict"] != "tie" for found in equal) <= 30
+    assert sum(abs(found["gap"]) > 1.96 * found["standard_error"] for found in equal) > 60  # what it would be without
+    assert {contrast(judged(rng, 0.5, 0.05), judged(rng, 0.75, 0.05))["verdict"] for _ in range(20)} == {"second"}
+    assert contrast(judged(rng, 0, 0, 4), judged(rng, 1, 0, 4))["verdict"] == "undecided"
+
+
+@pytest.mark.parametrize(
+    ("text", "words"), [("id,clean\nf1,maybe", "f1 has clean = 'maybe'"), ("id,x\nf1,y", "no label"), ("{", "neither")]
+)
+def test_mistakes_in_labels(tmp_path, text, words):
+    (tmp_path / "labels").write_text(text)
+    with pytest.raises(LeydenError, match=words):
+        read_labels(tmp_path / "labels")
