@@ -46,7 +46,7 @@ class Reader(Mock):
         if "\n\nFacts:\n" in text:
             reply = {"verdicts": list(verdicts_on(text)), "missed": ["Something."] * ("missed" in text)}
         else:
-            reply = {"facts": list(facts_of(text.partition("Section:\n")[2], "from0" in grammar))}
+            reply = {"facts": list(facts_of(text.partition("Section:\n")[2], "evidence ::=" in grammar))}
         return re.findall(".{1,100}", json.dumps(reply)), None
 
     async def generate(self, request, body):

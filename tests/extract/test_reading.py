@@ -181,7 +181,10 @@ def test_a_grammar_takes_the_spans_of_its_text_and_nothing_else(write, words, ot
         matcher = llguidance.LLMatcher(BYTES, grammar, log_level=0)
         return matcher.consume_tokens(list(reply.encode())) and matcher.is_accepting()
 
-    span, other = " ".join(words[cut.start : cut.stop]), " ".join(others)
-    assert takes(span, separators=",:") == bool(span)
-    assert takes(other, separators=",:") == (other in " ".join(words))
-    assert takes(words[0], indent=2) != compact
+    def long_enough(text):
+        return len(json.dumps(text, ensure_ascii=False)) >= min(14, len(json.dumps(whole, ensure_ascii=False)))
+
+    whole, span, other = " ".join(words), " ".join(words[cut.start : cut.stop]), " ".join(others)
+    assert takes(span, separators=",:") == long_enough(span)
+    assert takes(other, separators=",:") == (other in whole and long_enough(other))
+    assert takes(whole, indent=2) != compact

@@ -118,7 +118,7 @@ def run(work: Coroutine[Any, Any, T], interrupted: str = "Interrupted.") -> T:
             task.cancel()
 
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 asyncio.get_running_loop().add_signal_handler(number, stop, number)
         return await task
 

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 
+LEAST_EVIDENCE = 12  # characters, or a weak model settles for one letter
 _UNITS = re.compile(r"[^\W\u2e80-\ud7a3]+|\S| ")  # words, but single characters in scripts without spaces
 
 
@@ -38,7 +39,8 @@ def lark(kinds: Sequence[str], quotable: str | None, compact: bool) -> str:
     rules = [f"start: {start}", f"fact: {fact}", r"GAP: /[ \n]{1,16}/"]
     rules.append(r'STRING: /"([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})+"/')
     if quotable:
-        rules.append(r'EVIDENCE: "\"" (SPAN & /[^ ](.*[^ ])?/) "\""')
+        least = min(LEAST_EVIDENCE, len("".join(_units(quotable))))
+        rules.append(r'EVIDENCE: "\"" (SPAN & /[^ ](.*[^ ])?/ & /.{%d,}/) "\""' % least)  # noqa: UP031
         rules.append("SPAN: %regex " + json.dumps({"substring_chunks": _units(quotable)}))
     return "\n".join(rules)
 
@@ -48,10 +50,18 @@ def gbnf(kinds: Sequence[str], quotable: str | None, compact: bool) -> str:
     rules = [f"root ::= {start}", f"fact ::= {fact}", r"gap ::= [ \n]{0,16}"]
     rules.append(r'string ::= "\"" ([^"\\\x00-\x1f] | "\\" (["\\/bfnrt] | "u" [0-9a-fA-F]{4}))+ "\""')
     if quotable:
-        units = [*_units(quotable), ""]
-        starts = [n for n, unit in enumerate(units) if unit.strip()]
-        rules.append(r'evidence ::= "\"" (' + " | ".join(f"from{n}" for n in starts) + r') "\""')
-        for n, following in zip(starts, [*starts[1:], None], strict=True):
-            rest = f" ({_literal(' ') + ' ' if units[n + 1] == ' ' else ''}from{following})?" if following else ""
-            rules.append(f"from{n} ::= {_literal(units[n])}{rest}")
+        units = _units(quotable)
+        least = min(LEAST_EVIDENCE, len("".join(units)))
+
+        def span(start: int, length: int) -> str | None:
+            """The shortest from here that is so long, and then as many more units as the model likes."""
+            text = ""
+            for end in range(start, len(units)):
+                if len(text := text + units[end]) >= length and units[end] != " ":
+                    return _literal(text) + f" from{end + 1}?" * (end + 1 < len(units))
+            return None
+
+        openings = filter(None, (span(n, least) for n, unit in enumerate(units) if unit != " "))
+        rules.append(r'evidence ::= "\"" (' + " | ".join(openings) + r') "\""')
+        rules += [f"from{n} ::= {span(n, 1)}" for n in range(1, len(units)) if units[n - 1] != " "]
     return "\n".join(rules)

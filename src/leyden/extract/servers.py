@@ -109,6 +109,7 @@ class Servers:
         command += ["--http-port", http, "--metrics-port", metrics, "--log-level", "error"]
         command += ["--db-filename", str(self.folder / "temporal.sqlite"), "--sqlite-pragma", "journal_mode=WAL"]
         command += ["--sqlite-pragma", "synchronous=NORMAL"]  # a power cut may lose its last events, but no answer
+        command += ["--dynamic-config-value", "history.transferProcessorMaxPollRPS=1000"]  # 20 would add 50 ms a task
 
         async def ready() -> bool:
             return bool(await status_of(f"http://127.0.0.1:{http}"))
