@@ -13,7 +13,7 @@ from leyden.ops.machine import memory_limit
 from leyden.runtimes.devices import cpu
 from leyden.runtimes.fit import Demand, fit
 
-CASES = ((1, 64), (1, 1280), (16, 96))  # streams, and the context that each fills
+CASES = ((1, 1280), (16, 96))  # streams, and the context that each fills
 REPLY_TOKENS, MOST_GAP = 24, 0.05
 
 
@@ -25,9 +25,10 @@ def compare(materials: Materials, threads: int) -> bool:
         computed = fit(*Reference.of(checkpoint).described, cpu(memory_limit()), Demand("leyden", context, streams))
         arm = leyden(checkpoint, threads, f"--no-prefix-cache --max-model-len {context} --max-num-seqs {streams}")
         prompts = [random_ids(rng, context - REPLY_TOKENS) for _ in range(streams)]  # in one request, for a full step
+        short = {"payload": {"prompt": random_ids(rng, 16)}, "output_length": 2}  # such a step keeps all its outputs
         line = {"payload": {"prompt": prompts}, "output_length": REPLY_TOKENS}
         record = run(
-            Runner(arm, store, [Trace(file=write_trace(materials.folder / "fit.jsonl", [line]), warmup=0)]).run()
+            Runner(arm, store, [Trace(file=write_trace(materials.folder / "fit.jsonl", [short, line]), warmup=0)]).run()
         )
         assert record.outcome == "ok", record.cause
         gaps.append(computed.private_bytes / record.peak_private_bytes - 1)

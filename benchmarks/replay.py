@@ -1,6 +1,7 @@
 """Time to first token over an agent's session, on `slice`, against llama-server with its caches on."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -32,6 +33,7 @@ def compare(materials: Materials, threads: int) -> bool:
     lines.insert(1, lines[0] | {"extra": lines[0]["extra"] | {"id_slot": 1}})  # the shared start, which is not counted
 
     env, root = {"LEYDEN_BENCH_SCRIPT": str(script)}, Path(__file__).resolve().parents[1]
+    os.environ["PYTHONPATH"] = str(root)  # the engine's process does not look in its folder
     arms = [
         leyden(checkpoint, threads, "--speculate off", "benchmarks.scripted", env=env, folder=root),
         peer(materials, materials.q4_0("slice"), threads, PEER_FLAGS, extra={"tool_choice": "none"}),

@@ -47,7 +47,7 @@ def _print(model: str, found: "Fit", changes: list[str]) -> None:
         "Keys and values": found.kv_bytes,
         "Recurrent state": found.recurrent_bytes,
         "Drafter, besides those": found.drafter_bytes,
-        "Workspace": found.workspace_bytes,
+        "Workspace": found.workspace_bytes and found.workspace_bytes + found.grammar_bytes,
         "Total" + " of what is known" * bool(found.unknown): found.total_bytes,
         "Memory": found.memory_bytes,
     }

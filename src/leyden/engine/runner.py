@@ -52,7 +52,12 @@ class Runner:
         self.predictor = self.model.load_predictor() if options.drafts != 0 else None
 
         sizes = Sizes(self.weights.mapped_bytes, tensors=len(self.weights))
-        limit = machine.memory_limit() - memory.workspace_bytes(shape_of(config), sizes, options.step_tokens)
+        shape = shape_of(config)
+        limit = (
+            machine.memory_limit()
+            - memory.workspace_bytes(shape, sizes, options.step_tokens)
+            - memory.grammar_bytes(shape)
+        )
         self.warming = self.weights.touch() if self.weights.used_bytes <= limit else iter(())
         left = memory.state_bytes(limit, self.weights.used_bytes)
         budget, self.cache_bytes = memory.with_cache(left, options.cache_bytes, limit)

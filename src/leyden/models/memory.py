@@ -52,6 +52,11 @@ def workspace_bytes(shape: Shape, sizes: Sizes, tokens: int) -> int:
     return fixed + sizes.weights // _PAGE_TABLE_SHARE + 4 * shape.step_values * min(tokens, STEP_TOKENS)
 
 
+def grammar_bytes(shape: Shape) -> int:
+    """The engine's own tokenizer, which it loads for the first request with tools or a schema."""
+    return _BYTES_A_TOKEN_ID * shape.vocab_size
+
+
 def state_bytes(memory: int, weight_bytes: int) -> int:
     """`memory`, here and below, is what the workspace leaves."""
     return max(memory - weight_bytes, min(LEAST_STATE_BYTES, memory // 4))

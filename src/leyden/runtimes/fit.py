@@ -46,6 +46,7 @@ class Fit:
     drafter_bytes: int | None  # its state, and its weights if they are in files of their own
     workspace_bytes: int | None  # the processes themselves, and a step's working memory
     private_bytes: int | None  # for Leyden, all but the weights, which stay in their files
+    grammar_bytes: int  # what it adds to those, from the first request with tools or a schema
     total_bytes: int  # of the parts that are known, for all copies
     fits: bool
     largest_context: int | None = None
@@ -79,10 +80,11 @@ def _at(shape: Shape | None, sizes: Sizes, device: Device, demand: Demand, conte
         unknown.append(f"{demand.runtime}'s workspace, the states that its cache keeps, and its peak while it starts")
     unused, private = 0 if drafts else sizes.drafter, sum(filter(None, (kv, recurrent, drafter, workspace)))
     weights = (sizes.weights - unused) * (1 if own else demand.copies)  # Leyden's copies map the same files
-    total, room = weights + private * demand.copies, device.memory_bytes * demand.devices
+    grammar = memory.grammar_bytes(shape) if shape and own else 0
+    total, room = weights + (private + grammar) * demand.copies, device.memory_bytes * demand.devices
     return Fit(
         demand.runtime, device.name, room, context, streams, sizes.weights, unused, kv, recurrent, drafter, workspace,
-        private if workspace else None, total, total <= room, unknown=unknown,
+        private if workspace else None, grammar, total, total <= room, unknown=unknown,
     )  # fmt: skip
 
 
