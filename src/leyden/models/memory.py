@@ -11,7 +11,7 @@ from leyden.ops.backend import PAGE_TOKENS
 LEAST_STATE_BYTES = 1 << 30  # when the weights do not fit, and are paged in as they are used
 STEP_TOKENS = 1024
 # The server's and the engine's processes, as measured: Python with its modules, a tokenizer, and each tensor's objects.
-_PROCESS_BYTES, _BYTES_A_TOKEN_ID, _BYTES_A_TENSOR = 114 << 20, 1500, 1500
+_PROCESS_BYTES, _BYTES_A_TOKEN_ID, _BYTES_A_TENSOR = 144 << 20, 1500, 1500
 _PAGE_TABLE_SHARE = 512
 
 
