@@ -3,6 +3,7 @@
 import json
 import random
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -49,6 +50,7 @@ def test_64_clients_a_third_of_them_leaving_lose_nothing(hybrid, tmp_path):
     rng, llm = random.Random(0), LLM(hybrid, cache_bytes=0)
     starts = [rng.choices(range(2, 250), k=300) for _ in range(3)]
     prompts = [rng.choice(starts) + rng.choices(range(2, 250), k=rng.randint(1, 50)) for _ in range(64)]
+    kept_alive = threading.Event()
 
     def client(n):
         leaves, received = n % 3 == 0, []
@@ -58,7 +60,9 @@ def test_64_clients_a_third_of_them_leaving_lose_nothing(hybrid, tmp_path):
             for line in response.iter_lines():
                 if line.startswith("data: {"):
                     (choice,) = json.loads(line[6:])["choices"]
-                    received.append((*choice["token_ids"], *choice["logprobs"]["token_logprobs"]))
+                    if not choice["token_ids"]:
+                        kept_alive.set()
+                    received += zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)
                 if leaves and len(received) == 10:
                     break
         return received
@@ -68,6 +72,7 @@ def test_64_clients_a_third_of_them_leaving_lose_nothing(hybrid, tmp_path):
         try:
             results = pool.map(client, range(64))
             wait_for(lambda: load(api) == (0, 64))
+            wait_for(kept_alive.is_set)
         finally:
             engine_of(api).resume()
         results = list(results)

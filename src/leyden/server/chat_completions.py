@@ -49,7 +49,7 @@ class _Writer(ChoiceWriter):
 
     def chunk(self, run: Run, step: Step | None) -> Json:
         if step is None:
-            return self.choice(run, []) | {"delta": {"content": ""}}
+            return self._choice(run, []) | {"delta": {"content": ""}}
         calls: list[Json] = []
         for event in step.events:
             if isinstance(event, CallStart):

@@ -50,7 +50,10 @@ class _Writer(ChoiceWriter):
         self._offsets: dict[int, int] = {}  # of each choice that has begun
 
     def chunk(self, run: Run, step: Step | None) -> Json:
-        return self._choice(run, [step.delta]) if step else self.choice(run, []) | {"text": ""}
+        if step:
+            return self._choice(run, [step.delta])
+        logprobs = None if self._fields.logprobs is None else self._logprobs(run.index, [])
+        return self.choice(run, []) | {"text": "", "logprobs": logprobs}
 
     def answer(self, run: Run) -> Json:
         return self._choice(run, run.reply.deltas)
