@@ -29,4 +29,4 @@ if(LEYDEN_CHECKED)
   target_link_options(_kernels PRIVATE ${sanitizers})
 endif()
 
-install(TARGETS _kernels LIBRARY DESTINATION leyden/ops)
+install(TARGETS _kernels LIBRARY DESTINATION leyden/backends/cpu)

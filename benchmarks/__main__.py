@@ -19,8 +19,8 @@ from benchmarks import (
     workflow,
 )
 from benchmarks.materials import Materials
-from leyden.ops import _kernels
-from leyden.ops.machine import default_threads
+from leyden.backends.cpu import _kernels
+from leyden.backends.machine import default_threads
 
 BENCHMARKS = {
     "speed": lambda *common: speed.lightning(*common, arguments.size, arguments.rounds),

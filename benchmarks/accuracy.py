@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from benchmarks.divergence import PASSAGE_TOKENS, divergence, logprobs, passages
 from benchmarks.materials import SMOLLM, Materials
-from leyden.engine.runner import find_model
+from leyden.engine.loading import find_model
 
 PASSAGES = 8
 

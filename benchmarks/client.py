@@ -14,7 +14,7 @@ from benchmarks.tables import spread
 from leyden.cli.lab_options import run
 from leyden.client.http import Client
 from leyden.client.runtime import counters
-from leyden.engine.runner import find_model
+from leyden.engine.loading import find_model
 from leyden.lab.arms import Arm
 from leyden.lab.metrics import MOST_LAG_MS, summary
 from leyden.lab.runs import Runner

@@ -6,9 +6,9 @@ import psutil
 
 from benchmarks.materials import Materials
 from benchmarks.paired import random_ids
+from leyden.backends.base import PAGE_TOKENS
 from leyden.engine.engine import Engine
 from leyden.engine.types import EngineOptions, Request, Sampling
-from leyden.ops.backend import PAGE_TOKENS
 
 TOKENS, EVERY, MOST_GROWTH_MIB = 131072, 16384, 16
 

@@ -7,10 +7,10 @@ from pydoc_data.topics import topics
 import numpy as np
 from numpy.typing import NDArray
 
+from leyden.backends.base import PAGE_TOKENS, Segment
 from leyden.checkpoint.tokenizer import Tokenizer
-from leyden.engine.runner import Runner
+from leyden.engine.loading import LoadedModel
 from leyden.engine.types import EngineOptions
-from leyden.ops.backend import PAGE_TOKENS, Segment
 
 # As in llama-perplexity: each passage starts afresh, and its second half is scored.
 PASSAGE_TOKENS = 512
@@ -27,7 +27,7 @@ def logprobs(
     folder: Path, kernels: str | None, texts: list[list[int]], kv: str = "float16"
 ) -> Iterator[NDArray[np.float64]]:
     """For each passage, [scored positions, vocabulary]."""
-    runner = Runner(folder, EngineOptions(kernels=kernels, max_model_len=PASSAGE_TOKENS, kv_cache_dtype=kv))
+    runner = LoadedModel(folder, EngineOptions(kernels=kernels, max_model_len=PASSAGE_TOKENS, kv_cache_dtype=kv))
     pages = PASSAGE_TOKENS // PAGE_TOKENS
     segments = [Segment(PASSAGE_TOKENS, 0, n, range(n * pages, (n + 1) * pages)) for n in range(len(texts))]
     rows = [n * PASSAGE_TOKENS + position for n in range(len(texts)) for position in _SCORED]

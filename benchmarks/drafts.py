@@ -14,9 +14,9 @@ from benchmarks.paired import Lane, race, random_ids
 from benchmarks.residence import resident
 from benchmarks.tables import spread
 from leyden.chat.conversation import Conversation
-from leyden.chat.prompts import Prompter
+from leyden.chat.prompting.prompts import Prompter
 from leyden.engine.engine import Engine
-from leyden.engine.runner import find_model
+from leyden.engine.loading import find_model
 from leyden.engine.types import EngineOptions, Request, Sampling
 
 PUBLISHED_TOKENS_A_STEP = {3: 2.87, 5: 3.42, 7: 3.69}  # NVIDIA's, for Lightning's MTP

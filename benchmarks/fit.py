@@ -5,12 +5,12 @@ import random
 from benchmarks.arms import leyden, new_store, write_trace
 from benchmarks.materials import Materials
 from benchmarks.paired import random_ids
-from leyden.checkpoint.locate import Reference
+from leyden.backends.base import SMALL_STEP_TOKENS
+from leyden.backends.machine import memory_limit
 from leyden.cli.lab_options import run
+from leyden.hub.locate import Reference
 from leyden.lab.runs import Runner
 from leyden.lab.workloads import Trace
-from leyden.ops.backend import SMALL_STEP_TOKENS
-from leyden.ops.machine import memory_limit
 from leyden.runtimes.devices import cpu
 from leyden.runtimes.fit import Demand, fit
 

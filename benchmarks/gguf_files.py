@@ -16,13 +16,13 @@ from numpy.typing import NDArray
 from benchmarks.accuracy import peer_divergence, write_base
 from benchmarks.divergence import divergence, logprobs, passages
 from benchmarks.materials import SHARED, SMOLLM, Materials
+from leyden.backends.base import Segment
 from leyden.chat.conversation import Conversation
-from leyden.chat.prompts import Prompter
+from leyden.chat.prompting.prompts import Prompter
 from leyden.checkpoint.gguf.parts import read_header
 from leyden.checkpoint.tokenizer import Tokenizer
-from leyden.engine.runner import Runner, find_model
+from leyden.engine.loading import LoadedModel, find_model
 from leyden.engine.types import EngineOptions
-from leyden.ops.backend import Segment
 
 PASSAGES = 2
 SAME_LOGITS = 1e-3
@@ -109,7 +109,7 @@ def _prompts(model: Path) -> list[list[int]]:
 
 def _with_a_draft(model: Path, tokens: list[int]) -> NDArray[np.float32]:
     """The reference's logits, and as one more row those of the MTP, if there is one."""
-    runner = Runner(model, EngineOptions(kernels="reference", max_model_len=64))
+    runner = LoadedModel(model, EngineOptions(kernels="reference", max_model_len=64))
     batch = runner.ops.batch([Segment(len(tokens), 0, 0, [0])])
     hidden = runner.forward(tokens, batch)
     rows = [runner.logits(hidden, range(len(tokens)))]

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from leyden.engine.runner import find_model
+from leyden.engine.loading import find_model
 
 SHARED = Path(os.environ.get("LEYDEN_SHARED") or Path(__file__).resolve().parents[2] / "shared")
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -8,7 +8,7 @@ from benchmarks.arms import OURS, leyden, measure, write_trace
 from benchmarks.materials import Materials
 from benchmarks.tables import spread
 from leyden.chat.conversation import Conversation
-from leyden.chat.prompts import Prompter
+from leyden.chat.prompting.prompts import Prompter
 from leyden.lab.workloads import Trace
 
 LENGTHS, TURNS = (12_500, 25_000, 50_000, 100_000), 7

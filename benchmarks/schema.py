@@ -5,8 +5,8 @@ import random
 from benchmarks.materials import Materials
 from benchmarks.paired import Lane, race, random_ids
 from benchmarks.residence import read_through
-from leyden.chat.grammar import answer_grammar
-from leyden.chat.structure import Structure
+from leyden.chat.grammars.reply import answer_grammar
+from leyden.chat.grammars.structure import Structure
 from leyden.engine.engine import Engine
 from leyden.engine.types import EngineOptions, Request, Sampling
 

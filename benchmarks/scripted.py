@@ -10,7 +10,9 @@ import sys
 from pathlib import Path
 
 from leyden import cli
-from leyden.engine import job, process, worker
+from leyden.engine import job
+from leyden.engine.process import client as process
+from leyden.engine.process import worker
 from leyden.engine.sampler import Sampler
 
 REPLIES = json.loads(Path(os.environ["LEYDEN_BENCH_SCRIPT"]).read_text())

@@ -12,12 +12,12 @@ from pydantic import Field
 from benchmarks.arms import NO_CACHE_OR_DRAFTS, OURS, PEER_NO_CACHE, THEIRS, Contender, leyden, measure, peer
 from benchmarks.materials import SMOLLM_360M, Materials
 from benchmarks.tables import compared, header, spread
-from leyden.engine.runner import find_model
+from leyden.backends.cpu import _kernels
+from leyden.engine.loading import find_model
 from leyden.lab.arms import Started
 from leyden.lab.measures import DECODE, PREFILL, Measure
 from leyden.lab.report.study import Study
 from leyden.lab.workloads import Depth, Sweep
-from leyden.ops import _kernels
 
 PROMPT_TOKENS, REPLY_TOKENS, STREAMS, STREAM_TOKENS = 1024, 256, 16, 32
 PREFILL_TARGET, DECODE_TARGET = 3 if _kernels.tiers()[0] == "avx512" else 2.5, 1.4

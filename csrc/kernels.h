@@ -1,4 +1,4 @@
-// What a kernel tier offers. The contracts are those of src/leyden/ops/backend.py.
+// What a kernel tier offers. The contracts are those of src/leyden/backends/cpu/backend.py.
 // Kernels trust their arguments: bindings.cpp has checked every shape and index.
 #pragma once
 

@@ -17,9 +17,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # see pytest_runtest_setup
 CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 SHARED = Path(os.environ.get("LEYDEN_SHARED") or Path(__file__).resolve().parents[2] / "shared")
 
-# tests/ops/test_checked_build.py runs the kernel tests again on its own build.
+# tests/backends/test_checked_build.py runs the kernel tests again on its own build.
 if checked := os.environ.get("LEYDEN_TEST_KERNELS"):
-    spec = importlib.util.spec_from_file_location("leyden.ops._kernels", checked)
+    spec = importlib.util.spec_from_file_location("leyden.backends.cpu._kernels", checked)
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
 
@@ -30,7 +30,7 @@ def pytest_runtest_setup(item):
     The kernels' and the engine's tests keep them all, since they must see threads that really run at once.
     """
     if CORES and (worker := os.environ.get("PYTEST_XDIST_WORKER")):
-        parallel = item.path.parent.name in ("ops", "engine") or item.path.name == "test_install.py"
+        parallel = {"backends", "engine"} & set(item.path.parts[-3:]) or item.path.name == "test_install.py"
         os.sched_setaffinity(0, CORES if parallel else [CORES[int(worker[2:]) % len(CORES)]])
 
 
@@ -66,7 +66,7 @@ parrot = made_by_shared_tool("parrot", "bf16")
 
 @pytest.fixture(scope="session")
 def smollm():
-    from leyden.engine.runner import find_model
+    from leyden.engine.loading import find_model
     from leyden.errors import CheckpointError
 
     try:

@@ -19,16 +19,16 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
 
+from leyden.backends.base import PAGE_TOKENS, Segment
 from leyden.cli import app
-from leyden.engine.process import WORKER
-from leyden.engine.runner import Runner
+from leyden.engine.loading import LoadedModel
+from leyden.engine.process.client import WORKER
 from leyden.engine.types import EngineOptions
-from leyden.ops.backend import PAGE_TOKENS, Segment
 
 
 def logits(folder, tokens, chunks=None, **options):
     """The logits of every position, with the tokens fed in chunks of the given sizes."""
-    runner = Runner(folder, EngineOptions(**options))
+    runner = LoadedModel(folder, EngineOptions(**options))
     pages, parts, position = range(-(-len(tokens) // PAGE_TOKENS)), [], 0
     for count in chunks or [len(tokens)]:
         segment = Segment(count, position, 0, pages)

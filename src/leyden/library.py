@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from leyden.chat.conversation import Conversation
-from leyden.chat.prompts import Prompt, Prompter
-from leyden.chat.reply import Delta, Reply
+from leyden.chat.parsing.reply import Delta, Reply
+from leyden.chat.prompting.prompts import Prompt, Prompter
 from leyden.engine.engine import Engine
-from leyden.engine.runner import find_model
+from leyden.engine.loading import find_model
 from leyden.engine.types import EngineOptions, Failure, Output, Sampling
 
 __all__ = ["LLM", "Delta", "Sampling"]

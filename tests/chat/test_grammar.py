@@ -9,8 +9,8 @@ from llguidance import LLMatcher, LLTokenizer
 
 from leyden.chat.call_forms import JSON, XML
 from leyden.chat.conversation import Conversation
-from leyden.chat.grammar import reply_grammar
-from leyden.chat.structure import FORMATS
+from leyden.chat.grammars.reply import reply_grammar
+from leyden.chat.grammars.structure import FORMATS
 from leyden.errors import RequestError
 from tests.chat.test_parser import parse
 

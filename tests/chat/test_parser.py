@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from leyden.chat.arguments import allowed_types, typed
 from leyden.chat.call_forms import XML
 from leyden.chat.conversation import Conversation
-from leyden.chat.events import Arguments, CallEnd, Reasoning, Text
-from leyden.chat.parser import Parser
-from leyden.chat.prompts import Prompter
-from leyden.chat.stops import StopStrings
+from leyden.chat.parsing.arguments import allowed_types, typed
+from leyden.chat.parsing.events import Arguments, CallEnd, Reasoning, Text
+from leyden.chat.parsing.parser import Parser
+from leyden.chat.parsing.stops import StopStrings
+from leyden.chat.prompting.prompts import Prompter
 
 TOOLS = {"f": {"properties": {"a": {"type": "string"}}}}
 

@@ -8,7 +8,7 @@ import transformers
 
 from benchmarks.agent import session
 from leyden.chat.conversation import Conversation
-from leyden.chat.prompts import Prompter
+from leyden.chat.prompting.prompts import Prompter
 from leyden.errors import RequestError
 from tests.running import common_length
 

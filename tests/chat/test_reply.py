@@ -2,9 +2,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from leyden.chat.conversation import Conversation
-from leyden.chat.prompts import Prompter
-from leyden.chat.reply import Reply
-from leyden.chat.stops import StopStrings
+from leyden.chat.parsing.reply import Reply
+from leyden.chat.parsing.stops import StopStrings
+from leyden.chat.prompting.prompts import Prompter
 from leyden.engine.types import Token
 
 

@@ -7,8 +7,8 @@ import pytest
 import transformers
 
 from leyden.chat.conversation import Conversation, Message
-from leyden.chat.prompts import Prompter
-from leyden.chat.reply import Reply
+from leyden.chat.parsing.reply import Reply
+from leyden.chat.prompting.prompts import Prompter
 from leyden.engine.types import Token
 from leyden.errors import RequestError
 from tests.chat.tagged import write_tagged

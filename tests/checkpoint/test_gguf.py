@@ -12,14 +12,14 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from leyden import LLM, LeydenError, Sampling
+from leyden.backends.base import Segment
+from leyden.backends.cpu.metered import MeteredBackend
 from leyden.checkpoint.defaults import GenerationDefaults
 from leyden.checkpoint.tokenizer import Tokenizer, read_chat_template, read_named_tokens
 from leyden.checkpoint.weights import Weights, read_config
-from leyden.engine.runner import Runner
+from leyden.engine.loading import LoadedModel
 from leyden.engine.types import EngineOptions
 from leyden.models import memory
-from leyden.ops.backend import Segment
-from leyden.ops.metered import MeteredBackend
 from leyden.runtimes.choice import Wishes, choose
 from tests.checkpoint import ggufs
 from tests.checkpoint.test_loading import LFS, refusal
@@ -31,7 +31,7 @@ converted = functools.cache(ggufs.convert)
 
 def outputs(model):
     """The logits of a prompt and, if there is an MTP, of its first draft."""
-    runner, tokens = Runner(model, EngineOptions(kernels="reference")), list(range(5, 245, 12))
+    runner, tokens = LoadedModel(model, EngineOptions(kernels="reference")), list(range(5, 245, 12))
     batch = runner.ops.batch([Segment(len(tokens), 0, 0, [0])])
     hidden = runner.forward(tokens, batch)
     rows = [runner.logits(hidden, range(len(tokens)))]
@@ -120,7 +120,7 @@ def test_defaults_and_named_tokens(hybrid, tmp_path):
 def test_fit_and_up_take_a_gguf_for_leyden_if_it_can_read_it(hybrid, file, tmp_path, monkeypatch):
     monkeypatch.setattr(MeteredBackend, "ceilings", lambda _: {"read": 1e10})
     found = json.loads(invoke("fit", file, "--context", 130, "--json").stdout)
-    runner = Runner(file, EngineOptions())
+    runner = LoadedModel(file, EngineOptions())
     state = found["kv_bytes"] + found["recurrent_bytes"] + found["drafter_bytes"]
     assert (found["runtime"], state) == ("leyden", memory.sequence_bytes(runner.model.layout, 130))
     assert found["weights_bytes"] == runner.weights.mapped_bytes
@@ -208,4 +208,4 @@ def test_a_header_with_any_bytes_changed_loads_or_is_refused_in_one_sentence(int
 
 
 def load(path):
-    Runner(path, EngineOptions(kernels="reference"))
+    LoadedModel(path, EngineOptions(kernels="reference"))

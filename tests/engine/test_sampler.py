@@ -3,11 +3,11 @@ import pytest
 import torch
 import transformers
 
+from leyden.backends.cpu.backend import CpuBackend
 from leyden.checkpoint.defaults import GenerationDefaults
 from leyden.engine.sampler import Sampler, likeliest
 from leyden.engine.types import Sampling
 from leyden.errors import RequestError
-from leyden.ops.cpu import CpuBackend
 
 
 @pytest.mark.parametrize(("temperature", "top_k", "top_p"), [(1.0, 30, 1.0), (0.6, 30, 0.9), (2.0, 7, 0.7)])

@@ -1,6 +1,6 @@
 import pytest
 
-from leyden.ops.cpu import CpuBackend
+from leyden.backends.cpu.backend import CpuBackend
 
 
 @pytest.fixture

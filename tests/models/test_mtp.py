@@ -8,9 +8,9 @@ import torch
 import transformers
 from numpy.testing import assert_allclose
 
-from leyden.engine.runner import Runner
+from leyden.backends.base import Segment
+from leyden.engine.loading import LoadedModel
 from leyden.engine.types import EngineOptions
-from leyden.ops.backend import Segment
 from tests.conftest import DRAFTING
 
 
@@ -75,7 +75,7 @@ def test_logits_at_three_depths_after_chunks_and_rejected_drafts(request, model,
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     weights = {k: v.float() for f in folder.glob("*.safetensors") for k, v in safetensors.torch.load_file(f).items()}
     tokens = torch.randint(250, (70,), generator=torch.manual_seed(0)).tolist()
-    runner, position = Runner(folder, EngineOptions(kernels=kernels)), 0
+    runner, position = LoadedModel(folder, EngineOptions(kernels=kernels)), 0
     ops, mtp, state = runner.ops, runner.predictor, runner.state
     for count, drafts, accepted in (1, [], 0), (1, [7, 7], 0), (58, [], 0), (1, [*tokens[61:63], 7], 2):
         batch = ops.batch([Segment(count + len(drafts), position, 0, [0, 1], len(drafts))])

@@ -7,8 +7,8 @@ import transformers
 from numpy.testing import assert_allclose, assert_array_equal
 
 from benchmarks import divergence
-from leyden.ops import _kernels
-from leyden.ops.reference import ReferenceBackend
+from leyden.backends.cpu import _kernels
+from leyden.backends.reference import ReferenceBackend
 from tests.conftest import ARCHITECTURES
 from tests.running import logits
 

@@ -3,14 +3,14 @@ import weakref
 
 import pytest
 
+from leyden.backends.base import SMALL_STEP_TOKENS, Segment
+from leyden.backends.cpu.backend import CpuBackend
 from leyden.checkpoint.config import Config
-from leyden.checkpoint.locate import Reference
-from leyden.engine.runner import Runner
+from leyden.engine.loading import LoadedModel
 from leyden.engine.types import EngineOptions
 from leyden.errors import LeydenError
+from leyden.hub.locate import Reference
 from leyden.models import memory, shape_of
-from leyden.ops.backend import SMALL_STEP_TOKENS, Segment
-from leyden.ops.cpu import CpuBackend
 from leyden.runtimes.devices import cpu, named
 from leyden.runtimes.fit import Demand, fit, require_fit
 from tests.conftest import ARCHITECTURES
@@ -25,7 +25,7 @@ def fitted(*arguments, status=0):
 @pytest.mark.parametrize(("model", "speculate"), [("llama", "auto"), ("hybrid", "off"), ("tiny_nvfp4", "auto")])
 def test_the_sums_are_those_of_the_loaded_model(request, model, speculate, narrow):
     folder = request.getfixturevalue(model)
-    runner = Runner(folder, EngineOptions(speculate=speculate, kv_cache_dtype="int8" if narrow else "float16"))
+    runner = LoadedModel(folder, EngineOptions(speculate=speculate, kv_cache_dtype="int8" if narrow else "float16"))
     found = fit(
         *Reference.of(folder).described, cpu(1 << 34), Demand("leyden", 130, 3, narrow, mtp=speculate == "auto")
     )
@@ -55,7 +55,7 @@ class Counting(CpuBackend):
 @pytest.mark.parametrize("model", [*ARCHITECTURES, "tiny_nvfp4"])
 def test_a_shape_counts_the_outputs_that_a_step_holds(request, model, tokens, field):
     folder = request.getfixturevalue(model)
-    runner = Runner(folder, EngineOptions(speculate="off"), ops := Counting())
+    runner = LoadedModel(folder, EngineOptions(speculate="off"), ops := Counting())
     ops.most = loaded = sum(ops.alive)
     runner.forward(range(tokens), ops.batch([Segment(tokens, 0, 0, [0])]))
     shape = shape_of(Config.read(folder / "config.json"))

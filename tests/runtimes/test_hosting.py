@@ -18,7 +18,7 @@ from leyden.lab.records import Configuration
 from leyden.lab.store import Store
 from leyden.runtimes import services
 from leyden.runtimes.process import is_alive
-from tests.checkpoint.hub import hub_of
+from tests.hub.mock_hub import hub_of
 from tests.running import command, invoke, leyden, wait_for
 
 ROOT = Path(__file__).parents[2]

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from leyden.chat import json_grammar, xml_grammar
-from leyden.chat.calls import CallReader
-from leyden.chat.json_calls import JsonReader
-from leyden.chat.xml_calls import XmlReader
+from leyden.chat.grammars import json_calls as json_grammar
+from leyden.chat.grammars import xml_calls as xml_grammar
+from leyden.chat.parsing.calls import CallReader
+from leyden.chat.parsing.json_calls import JsonReader
+from leyden.chat.parsing.xml_calls import XmlReader
 
 
 @dataclass(frozen=True)

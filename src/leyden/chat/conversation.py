@@ -15,7 +15,7 @@ from pydantic import (
 )
 from pydantic_core import from_json
 
-from leyden.chat.structure import Structure
+from leyden.chat.grammars.structure import Structure
 from leyden.errors import RequestError
 
 MAX_MESSAGES, MAX_TOOLS = 20_000, 1024

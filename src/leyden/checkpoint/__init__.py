@@ -1,1 +1,1 @@
-"""Find, download, verify and map a publisher's files."""
+"""Reading a publisher's files: config, tokenizer and weight formats."""

@@ -52,7 +52,7 @@ def source_of(
     model: str | None, url: str | None, key_file: Path | None, cluster: "Cluster", work: bool = True
 ) -> "Source":
     from leyden.client.target import Target, base_url
-    from leyden.engine.runner import find_model
+    from leyden.engine.loading import find_model
     from leyden.extract.session import Source
     from leyden.keys import read_key
 

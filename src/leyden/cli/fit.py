@@ -10,7 +10,7 @@ from leyden.cli.lab_options import AsJson, screen
 from leyden.cli.options import Model
 
 if TYPE_CHECKING:
-    from leyden.checkpoint.locate import Reference
+    from leyden.hub.locate import Reference
     from leyden.runtimes.fit import Fit
 
 Runtime = Literal["auto", "leyden", "vllm", "sglang", "llama.cpp"]
@@ -25,9 +25,9 @@ TensorParallel = Annotated[int | None, typer.Option("--tp", min=1, max=1024, hel
 
 def require_room(model: str, context: int | None, speculate: str, narrow_kv: bool = False) -> None:
     """For Leyden's own engine, before any weights are downloaded."""
-    from leyden.checkpoint.locate import Reference
+    from leyden.backends.machine import memory_limit
+    from leyden.hub.locate import Reference
     from leyden.models import architecture
-    from leyden.ops.machine import memory_limit
     from leyden.runtimes.devices import cpu
     from leyden.runtimes.fit import Demand, require_fit
 
@@ -91,11 +91,11 @@ def fit(
     as_json: AsJson = False,
 ) -> None:
     """Work out a model's memory before downloading it. Exits with 1 if it does not fit."""
-    from leyden.checkpoint.locate import Reference
+    from leyden.backends.cpu.metered import MeteredBackend
+    from leyden.backends.machine import default_threads, memory_limit
     from leyden.errors import LeydenError
+    from leyden.hub.locate import Reference
     from leyden.models import architecture
-    from leyden.ops.machine import default_threads, memory_limit
-    from leyden.ops.metered import MeteredBackend
     from leyden.runtimes import devices
     from leyden.runtimes import fit as sums
     from leyden.runtimes.choice import pin_of

@@ -11,15 +11,15 @@ from leyden.cli.lab_options import AsJson, screen
 from leyden.errors import LeydenError
 
 if TYPE_CHECKING:
-    from leyden.checkpoint.receipts import Receipt
+    from leyden.hub.receipts import Receipt
 
 HubModel = Annotated[str, typer.Argument(metavar="MODEL", help="owner/model[:QUANT][@revision], or a short name.")]
 
 
 def _means(model: str, receipt: "Receipt") -> bool:
     """Without a revision, a name means all of them; without a quant, every form."""
-    from leyden.checkpoint.receipts import cached_commit
-    from leyden.checkpoint.sources import Source
+    from leyden.hub.receipts import cached_commit
+    from leyden.hub.sources import Source
 
     source, own = Source.parse(model), receipt.manifest
     same = own.commit == cached_commit(source) or own.source.revision == source.revision
@@ -27,8 +27,8 @@ def _means(model: str, receipt: "Receipt") -> bool:
 
 
 def _cached(model: str) -> list["Receipt"]:
-    from leyden.checkpoint.receipts import adopt, receipts, repository_folder
-    from leyden.checkpoint.sources import Source
+    from leyden.hub.receipts import adopt, receipts, repository_folder
+    from leyden.hub.sources import Source
 
     source = Source.parse(model)
     found = [receipt for receipt in receipts(repository_folder(source.repository)) if _means(model, receipt)]
@@ -37,8 +37,9 @@ def _cached(model: str) -> list["Receipt"]:
 
 def pull(model: HubModel) -> None:
     """Download a model and verify it, or repair or update it. Prints where it is."""
-    from leyden.checkpoint import hub, locate
-    from leyden.checkpoint.sources import Source
+    from leyden.hub import locate
+    from leyden.hub import manifest as hub
+    from leyden.hub.sources import Source
 
     if Path(model).is_absolute() or model.startswith("."):
         raise LeydenError(f"{model} is a path; pull takes a name on the hub, such as owner/model.")
@@ -54,8 +55,8 @@ def pull(model: HubModel) -> None:
 
 def verify(model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="By default all.")] = None) -> None:
     """Hash every file of a downloaded model. Exits with 1 if one is wrong."""
-    from leyden.checkpoint.locate import progress
-    from leyden.checkpoint.receipts import receipts
+    from leyden.hub.locate import progress
+    from leyden.hub.receipts import receipts
 
     found, broken = _cached(model) if model else list(receipts()), []
     if not found:
@@ -74,8 +75,8 @@ def verify(model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="
 
 def models(as_json: AsJson = False) -> None:
     """List the downloaded models, and the short names."""
-    from leyden.checkpoint.receipts import receipts, stamp
-    from leyden.checkpoint.sources import pins
+    from leyden.hub.receipts import receipts, stamp
+    from leyden.hub.sources import pins
     from leyden.lab.report.tables import Row, Table
     from leyden.lab.report.text import print_table
 
@@ -122,9 +123,9 @@ def models(as_json: AsJson = False) -> None:
 
 def remove(model: HubModel) -> None:
     """Delete a downloaded model's files, and any part of a download."""
-    from leyden.checkpoint import download
-    from leyden.checkpoint.receipts import repository_folder
-    from leyden.checkpoint.sources import Source
+    from leyden.hub import download
+    from leyden.hub.receipts import repository_folder
+    from leyden.hub.sources import Source
     from leyden.runtimes.hosting import users_of
     from leyden.runtimes.services import services
 

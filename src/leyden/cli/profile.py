@@ -14,14 +14,14 @@ import typer
 from leyden.cli.options import Model, Threads
 
 if TYPE_CHECKING:
+    from leyden.backends.cpu.metered import MeteredBackend
     from leyden.engine.engine import Engine
-    from leyden.ops.metered import MeteredBackend
 
 
 def _phase(engine: Engine, ops: MeteredBackend, ceilings: dict[str, float], tokens: int) -> dict[str, Any]:
     """Runs until that many tokens are computed. An op's limit is the slower of its bytes and its arithmetic."""
+    from leyden.backends.cpu.metered import Work
     from leyden.engine.types import Failure
-    from leyden.ops.metered import Work
 
     works, seconds, end = defaultdict[str, Work](Work), 0.0, engine.load().computed_tokens + tokens
     while engine.busy and engine.load().computed_tokens < end:
@@ -64,11 +64,11 @@ def profile(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Time each op in prefill and decode, against what this machine's memory and arithmetic allow."""
+    from leyden.backends.cpu.metered import MeteredBackend
     from leyden.engine.engine import Engine
-    from leyden.engine.runner import find_model, thread_count
+    from leyden.engine.loading import find_model, thread_count
     from leyden.engine.types import EngineOptions, Request, Sampling
     from leyden.errors import LeydenError
-    from leyden.ops.metered import MeteredBackend
 
     options = EngineOptions(threads=threads, cache_bytes=0, speculate="off", max_num_seqs=streams)
     folder, rng = find_model(model), random.Random(0)

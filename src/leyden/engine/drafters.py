@@ -9,11 +9,11 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from leyden.backends.base import Segment, Tensor
 from leyden.engine.job import Job
-from leyden.engine.runner import Runner
+from leyden.engine.loading import LoadedModel
 from leyden.engine.scheduler import Sequence
 from leyden.models.base import Predictor
-from leyden.ops.backend import Segment, Tensor
 
 
 class Drafter(ABC):
@@ -133,7 +133,7 @@ class MultiToken(Drafter):
     _LAG = 32  # rows that may wait, so that while it does not draft its weights are seldom read
     _RECENT = 2048  # tokens, whose rare ids stay on the head's shortlist
 
-    def __init__(self, runner: Runner, predictor: Predictor) -> None:
+    def __init__(self, runner: LoadedModel, predictor: Predictor) -> None:
         self._runner, self._predictor, self._rate = runner, predictor, Rate(0.75)
         self._pending: dict[Sequence, list[tuple[range, Tensor]]] = {}  # positions, and their hidden rows
 

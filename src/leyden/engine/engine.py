@@ -3,17 +3,17 @@
 import time
 from pathlib import Path
 
+from leyden.backends.base import PAGE_TOKENS, Backend, Segment
 from leyden.cache.blocks import Blocks, Memory
 from leyden.cache.disk import DiskStore
 from leyden.cache.prefix import PrefixCache
 from leyden.checkpoint.defaults import GenerationDefaults
 from leyden.engine.grammars import Grammars
 from leyden.engine.job import Job
-from leyden.engine.runner import Runner
+from leyden.engine.loading import LoadedModel
 from leyden.engine.scheduler import Scheduler, Sequence
 from leyden.engine.speculation import Speculation
 from leyden.engine.types import EngineOptions, Failure, Load, LookAhead, Output, Request
-from leyden.ops.backend import PAGE_TOKENS, Backend, Segment
 
 # What a prompt may add to a step of running replies, and a look-ahead's step: (seconds, least tokens).
 # Timing decides only how tokens are grouped into steps, which never changes a result.
@@ -26,7 +26,7 @@ class Engine:
 
     def __init__(self, folder: Path, options: EngineOptions, ops: Backend | None = None) -> None:
         self._defaults = GenerationDefaults.read(folder)
-        self._runner = runner = Runner(folder, options, ops)
+        self._runner = runner = LoadedModel(folder, options, ops)
         self.info = runner.info
         pages = Blocks(runner.model.layout.page_bytes, runner.state.pages)
         slots = Blocks(runner.model.layout.slot_bytes, runner.state.slots)

@@ -3,16 +3,16 @@
 import time
 from dataclasses import replace
 
+from leyden.backends.base import Backend, Tensor
 from leyden.cache.keys import pack
 from leyden.checkpoint.defaults import GenerationDefaults
 from leyden.engine.constraint import Constraint
 from leyden.engine.grammars import Grammars
-from leyden.engine.runner import Runner
+from leyden.engine.loading import LoadedModel
 from leyden.engine.sampler import Sampler, logprobs_of
 from leyden.engine.scheduler import Sequence
 from leyden.engine.types import EngineInfo, Failure, Finish, Logprobs, Output, Request, Start, Token
 from leyden.errors import RequestError
-from leyden.ops.backend import Backend, Tensor
 
 _SCORED_ROWS = 64  # at a time: each is a whole vocabulary of logits
 
@@ -35,7 +35,7 @@ class Job:
         self.started: float | None = None
         self._first_token: float | None = None
 
-    def score(self, runner: Runner, hidden: Tensor, rows: range) -> None:
+    def score(self, runner: LoadedModel, hidden: Tensor, rows: range) -> None:
         """Takes the logprobs of the prompt's tokens from its rows of a step, before the sequence advances."""
         sequence, alternatives = self.sequence, self._request.sampling.logprobs or 0
         if sequence.scored is None:

@@ -11,10 +11,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from leyden.backends.base import Backend, Tensor
 from leyden.checkpoint.defaults import GenerationDefaults
 from leyden.checkpoint.formats import Floats
 from leyden.engine.types import Logprobs, Sampling
-from leyden.ops.backend import Backend, Tensor
 
 Mask: TypeAlias = NDArray[np.bool_]
 _GREEDY_BELOW = 1e-5

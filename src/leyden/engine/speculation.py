@@ -7,12 +7,12 @@ from collections.abc import Sequence as Listing
 from functools import partial
 from itertools import accumulate
 
+from leyden.backends.base import Tensor
 from leyden.engine.costs import StepCosts, best_count
 from leyden.engine.drafters import Drafter, Forced, Lookup, MultiToken
 from leyden.engine.job import Job
-from leyden.engine.runner import Runner
+from leyden.engine.loading import LoadedModel
 from leyden.engine.scheduler import Scheduler, Sequence
-from leyden.ops.backend import Tensor
 
 _LEAST_CHANCE = 0.08
 
@@ -25,7 +25,7 @@ def _settle(drafters: list[Drafter], sequence: Sequence) -> None:
 class Speculation:
     """A step calls `propose`, `learn` and `observe` in turn. `length` is None if it is to be chosen."""
 
-    def __init__(self, runner: Runner, scheduler: Scheduler, length: int | None) -> None:
+    def __init__(self, runner: LoadedModel, scheduler: Scheduler, length: int | None) -> None:
         self._scheduler, self._length = scheduler, length
         self.drafters: list[Drafter] = [Forced(), Lookup()]  # a fixed length uses the last
         if runner.predictor:

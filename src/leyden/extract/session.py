@@ -6,7 +6,6 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from leyden.checkpoint.locate import Reference
 from leyden.checkpoint.weights import Weights
 from leyden.client.http import Client
 from leyden.client.reply import CHAT
@@ -18,6 +17,7 @@ from leyden.extract.durable import Cluster, Coordinator
 from leyden.extract.servers import Servers, holding
 from leyden.extract.state import State, opened
 from leyden.extract.tasks import Decoding, Task
+from leyden.hub.locate import Reference
 from leyden.lab.runs import first_token
 from leyden.progress import Progress
 

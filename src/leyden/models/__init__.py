@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
+from leyden.backends.base import Backend
 from leyden.checkpoint.config import Config
 from leyden.checkpoint.weights import Weights
 from leyden.models import llama, nemotron_h, qwen3_5
 from leyden.models.base import Model
 from leyden.models.memory import Shape
-from leyden.ops.backend import Backend
 
 Architecture: TypeAlias = Callable[[Config, Weights, Backend], Model]
 _LLAMAS = ("llama", "qwen2", "qwen3", "qwen3_moe")

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Literal, Protocol, TypeAlias
 
+from leyden.backends.base import Batch, StateStore, Tensor
 from leyden.checkpoint.config import Config
-from leyden.ops.backend import Batch, Store, Tensor
 
 
 @dataclass
@@ -33,31 +33,44 @@ class StateLayout:
 
 
 @dataclass(frozen=True)
-class State:
-    pages: Store
-    slots: Store
+class ModelState:
+    pages: StateStore
+    slots: StateStore
 
 
 class Predictor(Protocol):
     """A small model beside the main one. From a token and the hidden row before it, it guesses the token's own."""
 
-    def remember(self, tokens: Sequence[int], hidden: Tensor, state: State, batch: Batch) -> None:
+    def remember(self, tokens: Sequence[int], hidden: Tensor, state: ModelState, batch: Batch) -> None:
         """Takes in tokens that the main model has computed, with their hidden rows."""
 
-    def forward(self, tokens: Sequence[int], before: Tensor | None, state: State, batch: Batch) -> Tensor:
+    def forward(self, tokens: Sequence[int], before: Tensor | None, state: ModelState, batch: Batch) -> Tensor:
         """For one token a sequence. Without `before`, it goes on from the main model's last row."""
 
     def logits(self, hidden: Tensor, seen: Iterable[int]) -> Tensor:
         """Tokens that are rare and not among those `seen` may be left out, at minus infinity."""
 
 
+BlockKind: TypeAlias = Literal["attention", "recurrent", "experts", "dense"]
+
+
 class Model(Protocol):
+    """`forward` is `embed`, every block in turn, and `final_norm`. A step that pauses calls those itself."""
+
     vocab_size: int
     max_context: int
     layout: StateLayout
+    block_kinds: Sequence[BlockKind]  # blocks of one kind take about the same time
 
-    def forward(self, tokens: Sequence[int], state: State, batch: Batch) -> Tensor:
+    def forward(self, tokens: Sequence[int], state: ModelState, batch: Batch) -> Tensor:
         """Advances each sequence's state by its tokens, and gives the hidden rows that the head reads."""
+
+    def embed(self, tokens: Sequence[int]) -> Tensor: ...
+
+    def run_block(self, index: int, x: Tensor, state: ModelState, batch: Batch) -> Tensor:
+        """The residual stream after that block, from the stream before it."""
+
+    def final_norm(self, x: Tensor) -> Tensor: ...
 
     def logits(self, hidden: Tensor) -> Tensor: ...
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from leyden.backends.base import Batch, Tensor
 from leyden.checkpoint.config import Config
-from leyden.models.base import Predictor, State
+from leyden.models.base import BlockKind, ModelState, Predictor
 from leyden.models.layers import Attention, Linear, Mixer, Parts, RmsNorm
-from leyden.ops.backend import Batch, Tensor
 
 Block: TypeAlias = tuple[RmsNorm, Mixer]
 COMMON_TOKENS = 32768  # ids are in order of merging, so these make up nearly all of a text
@@ -31,6 +31,7 @@ def layer_blocks(at: str, parts: Parts, mixer: Mixer, mlp: Mixer) -> list[Block]
 class Decoder:
     def __init__(self, parts: Parts, embeddings: str, blocks: Sequence[Block], norm: str, tied: bool) -> None:
         self.parts, self.ops, self.layout, self.blocks = parts, parts.ops, parts.layout, blocks
+        self.block_kinds: Sequence[BlockKind] = [mixer.kind for _, mixer in blocks]
         self.vocab_size, self.max_context = (
             parts.config.size("vocab_size"),
             parts.config.size("max_position_embeddings"),
@@ -41,10 +42,20 @@ class Decoder:
         self.head = parts.weights.matrix(head, self.vocab_size, parts.hidden)
         self.lm_head = Linear(head, self.vocab_size, parts.hidden, parts)
 
-    def forward(self, tokens: Sequence[int], state: State, batch: Batch) -> Tensor:
-        x = self.ops.embed(self.embeddings, tokens)
-        for norm, mixer in self.blocks:
-            x = self.ops.add(x, mixer(norm(x), state, batch))
+    def forward(self, tokens: Sequence[int], state: ModelState, batch: Batch) -> Tensor:
+        x = self.embed(tokens)
+        for index in range(len(self.blocks)):
+            x = self.run_block(index, x, state, batch)
+        return self.final_norm(x)
+
+    def embed(self, tokens: Sequence[int]) -> Tensor:
+        return self.ops.embed(self.embeddings, tokens)
+
+    def run_block(self, index: int, x: Tensor, state: ModelState, batch: Batch) -> Tensor:
+        norm, mixer = self.blocks[index]
+        return self.ops.add(x, mixer(norm(x), state, batch))
+
+    def final_norm(self, x: Tensor) -> Tensor:
         return self.norm(x)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -86,11 +97,11 @@ class Mtp:
         ops = self.ops
         return self.projection(ops.join(self.token_norm(ops.embed(self.embeddings, tokens)), self.hidden_norm(before)))
 
-    def remember(self, tokens: Sequence[int], hidden: Tensor, state: State, batch: Batch) -> None:
+    def remember(self, tokens: Sequence[int], hidden: Tensor, state: ModelState, batch: Batch) -> None:
         u = self._input(tokens, self.ops.previous(hidden, state.slots.part(self.last_hidden), batch))
         self.attention.remember(self.attention_norm(u), state, batch)
 
-    def forward(self, tokens: Sequence[int], before: Tensor | None, state: State, batch: Batch) -> Tensor:
+    def forward(self, tokens: Sequence[int], before: Tensor | None, state: ModelState, batch: Batch) -> Tensor:
         ops = self.ops
         u = self._input(tokens, ops.last(state.slots.part(self.last_hidden), batch) if before is None else before)
         u = ops.add(u, self.attention(self.attention_norm(u), state, batch))

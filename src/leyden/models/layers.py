@@ -1,17 +1,20 @@
 """The layers that architectures share. Each takes the name under which its weights are stored."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Protocol
 
+from leyden.backends.base import Backend, Batch, Tensor
 from leyden.checkpoint.config import Config
 from leyden.checkpoint.weights import Weights
-from leyden.models.base import State, StateLayout, head_dim
+from leyden.models.base import BlockKind, ModelState, StateLayout, head_dim
 from leyden.models.memory import Cost
-from leyden.ops.backend import Backend, Batch, Tensor
 
-Mixer: TypeAlias = Callable[[Tensor, State, Batch], Tensor]
+
+class Mixer(Protocol):
+    kind: BlockKind
+
+    def __call__(self, x: Tensor, state: ModelState, batch: Batch) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,8 @@ class AttentionStyle:
 class Attention:
     """Grouped-query causal attention."""
 
+    kind: BlockKind = "attention"
+
     def __init__(self, at: str, parts: Parts, style: AttentionStyle, skip: int = 0) -> None:
         config, hidden = parts.config, parts.hidden
         config.expect("attention_bias", False)
@@ -106,19 +111,21 @@ class Attention:
         style, x = self.style, norm(x) if norm else x
         return self.ops.rope(x, style.frequencies, self.head_dim, style.interleaved, batch) if style.frequencies else x
 
-    def __call__(self, x: Tensor, state: State, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, state: ModelState, batch: Batch) -> Tensor:
         ops = self.ops
         q, gate = ops.unzip(self.q_proj(x), self.head_dim) if self.style.gated else (self.q_proj(x), None)
         q, k = self._placed(q, self.q_norm, batch), self._placed(self.k_proj(x), self.k_norm, batch)
         y = ops.attention(q, k, self.v_proj(x), self.head_dim, state.pages.part(self.kv), batch, self.skip)
         return self.o_proj(y if gate is None else ops.sigmoid_gate(y, gate))
 
-    def remember(self, x: Tensor, state: State, batch: Batch) -> None:
+    def remember(self, x: Tensor, state: ModelState, batch: Batch) -> None:
         k = self._placed(self.k_proj(x), self.k_norm, batch)
         self.ops.remember(k, self.v_proj(x), self.head_dim, state.pages.part(self.kv), batch)
 
 
 class SwiGlu:
+    kind: BlockKind = "dense"
+
     def __init__(self, at: str, parts: Parts, size_key: str = "intermediate_size") -> None:
         parts.config.expect("hidden_act", "silu")
         parts.config.expect("mlp_bias", False)
@@ -133,7 +140,7 @@ class SwiGlu:
         hidden, inner = config.size("hidden_size"), config.size(size_key)
         return Cost(3 * inner + hidden, max(3 * inner, inner + hidden), inner // 2)
 
-    def __call__(self, x: Tensor, state: State, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, state: ModelState, batch: Batch) -> Tensor:
         return self.down_proj(self.ops.silu_gate(self.up_proj(x), self.gate_proj(x)))
 
 
@@ -145,6 +152,8 @@ def experts_chosen(config: Config, count: int) -> int:
 
 class SoftmaxMoe:
     """SwiGLU experts, as Qwen has them. A shared one has a gate of its own."""
+
+    kind: BlockKind = "experts"
 
     def __init__(self, at: str, parts: Parts, normalise: bool, shared: bool) -> None:
         config, matrix, hidden = parts.config, parts.weights.matrix, parts.hidden
@@ -175,7 +184,7 @@ class SoftmaxMoe:
         # The router's input; and for each pick its two inner rows, one of them encoded, and its result.
         return Cost(outputs, alive, hidden + picks * (config.size("moe_intermediate_size") * 5 // 2 + hidden))
 
-    def __call__(self, x: Tensor, state: State, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, state: ModelState, batch: Batch) -> Tensor:
         ops = self.ops
         y = ops.moe(x, self.experts, ops.route(self.gate(x), self.no_bias, self.top_k, self.normalise, 1, softmax=True))
         if not self.shared:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from leyden.backends.base import Backend
 from leyden.checkpoint.config import Config
 from leyden.checkpoint.weights import Weights
 from leyden.models.base import StateLayout
@@ -9,7 +10,6 @@ from leyden.models.decoder import Decoder, layer_blocks, layer_count
 from leyden.models.layers import Attention, AttentionStyle, Mixer, Parts, SoftmaxMoe, SwiGlu
 from leyden.models.memory import Shape, stack_shape
 from leyden.models.rotary import rope_frequencies
-from leyden.ops.backend import Backend
 
 
 def _style(config: Config) -> AttentionStyle:

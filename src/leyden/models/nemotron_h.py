@@ -2,13 +2,13 @@
 
 import math
 
+from leyden.backends.base import Backend, Batch, Tensor
 from leyden.checkpoint.config import Config
 from leyden.checkpoint.weights import Weights
-from leyden.models.base import State, StateLayout
+from leyden.models.base import BlockKind, ModelState, StateLayout
 from leyden.models.decoder import Decoder, Mtp, MtpNames
 from leyden.models.layers import Attention, AttentionStyle, Linear, Parts, RmsNorm, experts_chosen
 from leyden.models.memory import Cost, Shape, stack_shape
-from leyden.ops.backend import Backend, Batch, Tensor
 
 _MTP = MtpNames(
     *(f"mtp.layers.{name}" for name in ("0.enorm", "0.hnorm", "0.eh_proj", "0.norm", "1.norm", "1.final_layernorm"))
@@ -16,6 +16,8 @@ _MTP = MtpNames(
 
 
 class Mamba:
+    kind: BlockKind = "recurrent"
+
     def __init__(self, at: str, parts: Parts) -> None:
         config, hidden = parts.config, parts.hidden
         config.expect("mamba_hidden_act", "silu")
@@ -49,7 +51,7 @@ class Mamba:
         conv = (config.size("conv_kernel") - 1) * channels
         return Cost(alive + config.size("hidden_size"), alive, inner // 2, conv=conv, state=inner * size)
 
-    def __call__(self, x: Tensor, state: State, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, state: ModelState, batch: Batch) -> Tensor:
         ops = self.ops
         z, xbc, dt = ops.split(self.in_proj(x), *self.in_widths)
         xbc = ops.conv(xbc, self.taps, self.conv_bias, state.slots.part(self.conv_state), batch)
@@ -59,6 +61,8 @@ class Mamba:
 
 
 class Mlp:
+    kind: BlockKind = "dense"
+
     def __init__(self, at: str, parts: Parts, size_key: str = "intermediate_size") -> None:
         parts.config.expect("mlp_hidden_act", "relu2")
         parts.config.expect("mlp_bias", False)
@@ -71,12 +75,14 @@ class Mlp:
         hidden, inner = config.size("hidden_size"), config.size(size_key)
         return Cost(2 * inner + hidden, inner + max(inner, hidden), inner // 2)
 
-    def __call__(self, x: Tensor, state: State, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, state: ModelState, batch: Batch) -> Tensor:
         return self.down_proj(self.ops.relu2(self.up_proj(x)))
 
 
 class Moe:
     """The routed experts may work in a narrower, latent space. The router and the shared expert never do."""
+
+    kind: BlockKind = "experts"
 
     def __init__(self, at: str, parts: Parts) -> None:
         config, matrix, hidden = parts.config, parts.weights.matrix, parts.hidden
@@ -107,7 +113,7 @@ class Moe:
         scratch = hidden + picks * (config.size("moe_intermediate_size") * 3 // 2 + width)
         return Cost(outputs, latent // 2 + hidden + max(shared.alive, 2 * hidden), scratch)
 
-    def __call__(self, x: Tensor, state: State, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, state: ModelState, batch: Batch) -> Tensor:
         ops = self.ops
         routing = ops.route(self.gate(x), self.bias, self.top_k, self.normalise, self.scale)
         routed = ops.moe(self.latent[0](x) if self.latent else x, self.experts, routing)
@@ -115,6 +121,8 @@ class Moe:
 
 
 class PlainAttention:
+    kind: BlockKind = "attention"
+
     def __init__(self, at: str, parts: Parts) -> None:
         self.attention = Attention(at, parts, AttentionStyle())
 
@@ -122,7 +130,7 @@ class PlainAttention:
     def cost(config: Config) -> Cost:
         return Attention.cost(config, AttentionStyle(), rotary=False)
 
-    def __call__(self, x: Tensor, state: State, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, state: ModelState, batch: Batch) -> Tensor:
         return self.attention(x, state, batch)
 
 

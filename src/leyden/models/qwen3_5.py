@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
+from leyden.backends.base import Backend, Batch, Tensor
 from leyden.checkpoint.config import Config
 from leyden.checkpoint.weights import Weights
-from leyden.models.base import State, StateLayout
+from leyden.models.base import BlockKind, ModelState, StateLayout
 from leyden.models.decoder import Decoder, Mtp, MtpNames, layer_blocks, layer_count
 from leyden.models.layers import Attention, AttentionStyle, Linear, Mixer, Parts, RmsNorm, SoftmaxMoe, SwiGlu
 from leyden.models.memory import Cost, Shape, stack_shape
 from leyden.models.rotary import rope_frequencies
-from leyden.ops.backend import Backend, Batch, Tensor
 
 _ATTENTION = AttentionStyle(head_norms=True, gated=True)
 _MTP = MtpNames(
@@ -45,6 +45,8 @@ def _qkv_widths(text: Config) -> tuple[int, int, int]:
 
 
 class DeltaNet:
+    kind: BlockKind = "recurrent"
+
     def __init__(self, at: str, parts: Parts) -> None:
         config, hidden = parts.config, parts.hidden
         config.expect("hidden_act", "silu")
@@ -76,7 +78,7 @@ class DeltaNet:
             state=inner * config.size("linear_key_head_dim"),
         )
 
-    def __call__(self, x: Tensor, state: State, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, state: ModelState, batch: Batch) -> Tensor:
         ops, slots = self.ops, state.slots
         qkv = ops.conv(self.in_proj_qkv(x), self.taps, self.no_bias, slots.part(self.conv_state), batch)
         (q, k, v), dt, beta = ops.split(qkv, *self.widths), self.in_proj_a(x), self.in_proj_b(x)

@@ -6,14 +6,14 @@ import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from leyden.backends import machine
 from leyden.checkpoint.config import Config
-from leyden.checkpoint.hub import HubError
-from leyden.checkpoint.locate import Reference
-from leyden.checkpoint.sizes import Sizes
-from leyden.checkpoint.sources import pins
 from leyden.errors import LeydenError
+from leyden.hub.locate import Reference
+from leyden.hub.manifest import HubError
+from leyden.hub.sizes import Sizes
+from leyden.hub.sources import pins
 from leyden.models import architecture
-from leyden.ops import machine
 from leyden.runtimes import devices, docker
 from leyden.runtimes.devices import Device
 from leyden.runtimes.fit import Demand, fit, require_fit

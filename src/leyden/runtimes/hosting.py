@@ -13,13 +13,13 @@ from pathlib import Path
 
 import psutil
 
-from leyden.checkpoint.download import remove, remove_unfinished
-from leyden.checkpoint.receipts import receipt_of, repository_folder
-from leyden.checkpoint.sources import Source
 from leyden.client.http import status_of
 from leyden.client.target import Target
 from leyden.errors import LeydenError
 from leyden.files import home, write_whole
+from leyden.hub.download import remove, remove_unfinished
+from leyden.hub.receipts import receipt_of, repository_folder
+from leyden.hub.sources import Source
 from leyden.keys import read_or_create_key
 from leyden.progress import Progress
 from leyden.runtimes import docker, launch, services

@@ -6,9 +6,9 @@ import socket
 
 import psutil
 
-from leyden.checkpoint.download import nearest, require_disk
-from leyden.checkpoint.receipts import cache_folder
 from leyden.errors import LeydenError
+from leyden.hub.download import nearest, require_disk
+from leyden.hub.receipts import cache_folder
 from leyden.runtimes import docker
 from leyden.runtimes.choice import Choice
 from leyden.runtimes.fit import fit, gib

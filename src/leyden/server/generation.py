@@ -10,9 +10,9 @@ from typing import Protocol
 
 from fastapi import Response
 
-from leyden.chat.events import Event
-from leyden.chat.prompts import Prompt
-from leyden.chat.reply import Delta, Ending, Reply
+from leyden.chat.parsing.events import Event
+from leyden.chat.parsing.reply import Delta, Ending, Reply
+from leyden.chat.prompting.prompts import Prompt
 from leyden.engine.types import Request, Sampling, Start
 from leyden.errors import LeydenError
 from leyden.server.fields import GenerationFields

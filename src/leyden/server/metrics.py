@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from leyden.engine.process import EngineProcess
+from leyden.engine.process.client import EngineProcess
 from leyden.engine.types import Start
 
 _SECONDS = [digit * 10.0**power for power in range(-2, 4) for digit in (1, 2.5, 5)]

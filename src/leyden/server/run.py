@@ -11,8 +11,8 @@ from pathlib import Path
 
 import uvicorn
 
-from leyden.chat.prompts import Prompter
-from leyden.engine.process import EngineProcess
+from leyden.chat.prompting.prompts import Prompter
+from leyden.engine.process.client import EngineProcess
 from leyden.engine.types import EngineOptions
 from leyden.errors import EngineError, LeydenError
 from leyden.server.access import Access

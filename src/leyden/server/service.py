@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from leyden.chat.conversation import Conversation, Message
-from leyden.chat.prompts import Prompt, Prompter
-from leyden.engine.process import EngineProcess
+from leyden.chat.prompting.prompts import Prompt, Prompter
+from leyden.engine.process.client import EngineProcess
 from leyden.errors import OverloadedError, RequestError
 from leyden.server.metrics import Metrics
 from leyden.server.transport import Json

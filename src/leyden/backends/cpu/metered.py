@@ -1,0 +1,115 @@
+"""The CPU back end with a clock on every kernel, and the ceilings to hold the times against."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from leyden.backends.base import Segment
+from leyden.backends.cpu import _kernels
+from leyden.backends.cpu.backend import CpuBackend
+from leyden.checkpoint.formats import Weight
+
+_PROBED_ROWS, _PROBED_FLOATS = 2048, 1 << 16  # 512 MiB, more than a CPU's caches hold
+
+
+@dataclass
+class Work:
+    seconds: float = 0
+    bytes: float = 0  # of weights and state, which come from memory
+    macs: float = 0
+    arithmetic: str = "float32"
+
+
+def _bytes(weight: Weight) -> int:
+    return weight.data.size + (0 if weight.block_scales is None else weight.block_scales.size)
+
+
+def _arithmetic(weight: Weight, exact: bool) -> str:
+    if weight.format in ("F32", "F16") or (exact and weight.format == "BF16"):
+        return "float32"
+    return "int16" if weight.format in ("BF16", "FP8", "FP8_ROWS") else "int8"
+
+
+def _hollow(value: Any) -> Any:
+    floats = isinstance(value, np.ndarray) and value.dtype == np.float32
+    return np.broadcast_to(np.float32(0), value.shape) if floats else value
+
+
+class _Logged:
+    """Notes the arguments of each kernel that is timed."""
+
+    def __init__(self, cpu: _kernels.Cpu) -> None:
+        self._cpu = cpu
+        self.calls: list[tuple[str, tuple[Any, ...]]] = []
+
+    def __getattr__(self, name: str) -> Any:
+        kernel = getattr(self._cpu, name)
+
+        def logged(*arguments: Any) -> None:
+            kernel(*arguments)
+            # Shapes only: to keep a large step's arrays would take gigabytes.
+            self.calls.append((name, arguments if len(arguments[0]) <= 16 else tuple(map(_hollow, arguments))))
+
+        setattr(self, name, kernel if name in ("sample", "together", "seconds", "scale_rows") else logged)
+        return getattr(self, name)
+
+
+class MeteredBackend(CpuBackend):
+    def __init__(self, threads: int, tier: str | None = None) -> None:
+        super().__init__(threads, tier)
+        self._weights: dict[object, tuple[Sequence[Weight], str]] = {}
+        self._segments: Sequence[Segment] = ()
+        self._bare: _kernels.Cpu = self._cpu
+        self._cpu: Any = _Logged(self._bare)
+
+    def ceilings(self) -> dict[str, float]:
+        """Bytes or multiply-adds a second: the best of several tries."""
+        memory, best = np.ones((_PROBED_ROWS, _PROBED_FLOATS), np.float32), defaultdict[str, float](float)
+        for kind in [*_kernels.Ceiling] * 8:
+            began = time.perf_counter()
+            best[kind.name] = max(best[kind.name], self._bare.probe(kind, memory) / (time.perf_counter() - began))
+        return dict(best)
+
+    def matrix(self, weight: Weight, exact: bool = False) -> _kernels.Matrix:
+        self._weights[matrix := super().matrix(weight, exact)] = [weight], _arithmetic(weight, exact)
+        return matrix
+
+    def experts(self, ups: Sequence[Weight], downs: Sequence[Weight], gates: Sequence[Weight] = ()) -> _kernels.Experts:
+        experts = super().experts(ups, downs, gates)
+        self._weights[experts] = [ups[0], downs[0], *gates[:1]], _arithmetic(ups[0], True)
+        return experts
+
+    def batch(self, segments: Sequence[Segment]) -> Any:
+        self._segments = segments
+        self._cpu.calls.clear()
+        self._bare.itemise()
+        return super().batch(segments)
+
+    def account(self, work: defaultdict[str, Work]) -> None:
+        """Adds the last step to `work`."""
+        for (name, arguments), seconds in zip(self._cpu.calls, self._bare.itemise(), strict=True):
+            name, read, macs, arithmetic = self._describe(name, arguments)
+            old = work[name]
+            work[name] = Work(old.seconds + seconds, old.bytes + read, old.macs + macs, arithmetic)
+
+    def _describe(self, name: str, arguments: tuple[Any, ...]) -> tuple[str, int, int, str]:
+        x, segments = arguments[0], self._segments
+        read, macs, arithmetic = 0, 0, "float32"
+        if name in ("linear", "moe"):
+            weights, arithmetic = self._weights[arguments[1]]
+            rows, chosen = len(weights[0].data), arguments[2] if name == "moe" else np.zeros(len(x))
+            read = sum(map(_bytes, weights)) * len(np.unique(chosen))
+            macs = len(weights) * rows * x.shape[1] * chosen.size
+            name = f"{name} {weights[0].format} {rows}x{x.shape[1]}"
+        elif name in ("scan", "delta"):
+            floats = arguments[-3].shape[1]
+            read = 8 * floats * len(segments)  # the state is written too
+            macs = (3 if name == "scan" else 4) * floats * len(x)
+        elif name == "attention":
+            read = 4 * arguments[1].shape[1] * sum(s.position + s.count for s in segments)
+            macs = x.shape[1] * sum(s.count * (2 * s.position + s.count + 1) for s in segments)
+        return name, read, macs, arithmetic

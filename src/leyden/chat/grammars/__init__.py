@@ -1,0 +1,1 @@
+"""From tools and schemas to the grammars that hold a reply to them."""

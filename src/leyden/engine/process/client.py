@@ -1,0 +1,97 @@
+"""The server's handle on an engine that runs in its own process, so that HTTP never stalls a step."""
+
+import asyncio
+import pickle
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from leyden.engine.process.channel import HEADER, Cancel, frame
+from leyden.engine.types import EngineInfo, EngineOptions, Failure, Load, LookAhead, Output, Request, Token
+from leyden.errors import EngineError, LeydenError
+
+WORKER = "leyden.engine.process.worker"
+_EXIT_SECONDS = 120  # to finish a step and save
+
+
+class EngineProcess:
+    """Loading starts at once, and `ready` waits for it."""
+
+    info: EngineInfo
+
+    def __init__(self, folder: Path, options: EngineOptions) -> None:
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            command = [sys.executable, "-P", "-m", WORKER, str(theirs.fileno())]
+            self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
+        self._socket.sendall(frame((folder, options)))
+        self._queues: dict[int, asyncio.Queue[Output]] = {}
+        self.failure: str | None = None
+        self.load = Load()
+
+    async def ready(self) -> None:
+        self._reader, self._writer = await asyncio.open_connection(sock=self._socket.dup())
+        message = await self._receive()
+        if isinstance(message, LeydenError):
+            raise message
+        self.info = message
+
+    async def run(self) -> None:
+        """Hands the engine's outputs to their requests. It returns only if the process dies."""
+        try:
+            while True:
+                outputs, self.load = await self._receive()
+                for output in outputs:
+                    if queue := self._queues.get(output.request):
+                        queue.put_nowait(output)
+        except EngineError as error:
+            self.failure = str(error)
+            for request, queue in self._queues.items():
+                queue.put_nowait(Failure(request, self.failure))
+
+    async def generate(self, request: Request) -> AsyncGenerator[Token, None]:
+        """For a prompt that `info.check` has passed. Closing the generator cancels the request."""
+        if self.failure:
+            raise EngineError(self.failure)
+        queue = self._queues[request.id] = asyncio.Queue()
+        self._send(request)
+        try:
+            while True:
+                output = await queue.get()
+                if isinstance(output, Failure):
+                    raise output.error()
+                yield output
+                if output.finish:
+                    return
+        finally:
+            del self._queues[request.id]
+            self._send(Cancel(request.id))
+
+    def look_ahead(self, guess: LookAhead) -> None:
+        self._send(guess)
+
+    def close(self) -> None:
+        if hasattr(self, "info"):
+            with suppress(OSError, subprocess.TimeoutExpired):
+                self._socket.shutdown(socket.SHUT_RDWR)
+                self._process.wait(_EXIT_SECONDS)
+        self._socket.close()
+        self._process.kill()
+        self._process.wait()
+
+    def _send(self, message: object) -> None:
+        if not self.failure:
+            self._writer.write(frame(message))
+
+    async def _receive(self) -> Any:
+        try:
+            (size,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
+            return pickle.loads(await self._reader.readexactly(size))
+        except (EOFError, ConnectionError):
+            status = await asyncio.to_thread(self._process.wait)
+            how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+            raise EngineError(f"The engine's process {how}.") from None

@@ -1,0 +1,1 @@
+"""Models by name: pins, downloads from the Hugging Face hub, and receipts for what has been verified."""

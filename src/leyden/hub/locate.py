@@ -1,0 +1,159 @@
+"""From what the user typed to verified files on this machine, and to what is known of them before they are."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from leyden.checkpoint.config import Config
+from leyden.checkpoint.gguf.model import Gguf
+from leyden.checkpoint.gguf.parts import gguf_file, named_like
+from leyden.errors import CheckpointError
+from leyden.hub import manifest as hub
+from leyden.hub import remote_gguf as remote
+from leyden.hub import sizes
+from leyden.hub.download import Download
+from leyden.hub.receipts import Advance, Receipt, adopt, receipt_of, receipts, repository_folder
+from leyden.hub.sizes import Sizes
+from leyden.hub.sources import Source, pins
+
+
+@contextmanager
+def progress(what: str, total: int) -> Iterator[Advance]:
+    """On stderr, and only if it takes a while."""
+    from tqdm import tqdm
+
+    every = 0.5 if sys.stderr.isatty() else 15
+    with tqdm(
+        desc=what, total=total, unit="B", unit_scale=True, delay=every * 2, mininterval=every, maxinterval=every
+    ) as bar:
+        yield bar.update
+
+
+def pull(manifest: hub.Manifest) -> Receipt:
+    if missing := Download(manifest).missing_bytes():
+        licence = manifest.licence or "not stated"
+        print(f"Downloading {manifest.source}: {missing / 1e6:,.0f} MB. Its licence is {licence}.", file=sys.stderr)
+    with progress(str(manifest.source), Receipt(manifest).bytes) as advance:
+        return Download(manifest, advance).run()
+
+
+@dataclass
+class Reference:
+    """A model that may not have been downloaded yet."""
+
+    name: str
+    path: Path | None = None
+    source: Source | None = None
+
+    @classmethod
+    def of(cls, model: str | Path) -> "Reference":
+        try:
+            path = Path(model).expanduser()
+            exists, is_folder = path.exists() and model != "", path.is_dir()
+        except (OSError, RuntimeError) as error:
+            raise CheckpointError(f"{model} cannot be read: {error}.") from None
+        if str(model) in pins() and isinstance(model, str) and not (is_folder and (path / "config.json").exists()):
+            exists = False
+        if exists and not is_folder and path.suffix != ".gguf":
+            raise CheckpointError(
+                f"{path} is a file; name the folder that holds config.json and the weights, or a GGUF."
+            )
+        if not exists and path.suffix == ".gguf":
+            raise CheckpointError(f"{path} is missing.")
+        if not exists and isinstance(model, Path):
+            raise CheckpointError(f"{model} is neither a folder nor a hub name of the form owner/model.")
+        return cls(str(model), gguf_file(path) or path) if exists else cls(str(model), source=Source.parse(str(model)))
+
+    @property
+    def gguf(self) -> bool:
+        return bool(self.source.quant) if self.source else bool(self.path and not self.path.is_dir())
+
+    @cached_property
+    def receipt(self) -> Receipt | None:
+        """If it is in the cache. The hub is asked only about what is not: `pull` brings a newer revision."""
+        if self.source:
+            return found if (found := receipt_of(self.source)) and not found.adopted else None
+        path = Path(self.path or "").absolute()
+        root = next((folder.parent for folder in path.parents if folder.name == "snapshots"), None)
+        return next((receipt for receipt in receipts(root) if receipt.model == path), None) if root else None
+
+    @cached_property
+    def manifest(self) -> hub.Manifest:
+        assert self.source
+        if self.receipt:
+            return self.receipt.manifest
+        try:
+            return hub.manifest(self.source)
+        except hub.OutOfReachError:
+            if not (found := receipt_of(self.source) or adopt(self.source)):
+                raise
+            self.receipt = found
+            return found.manifest
+
+    @cached_property
+    def _headers(self) -> Gguf:
+        if self.source and self.manifest and not self.receipt:
+            return remote.on_the_hub(self.manifest)
+        return Gguf.read(self.fetch())
+
+    @cached_property
+    def described(self) -> tuple[Config | None, Sizes]:
+        """A GGUF that Leyden cannot make out has no config, and its size is that of its files."""
+        if self.source and "sizes" in self.source.pin and not self.gguf:
+            return Config(self.source.pin["shape"], Path(self.name, "config.json")), Sizes(**self.source.pin["sizes"])
+        if self.gguf:
+            try:
+                return self._headers.outline(), sizes.of_a_gguf(self._headers)
+            except hub.HubError:
+                raise
+            except CheckpointError:  # another runtime may know it
+                if not self.path:
+                    return None, Sizes(Receipt(self.manifest).bytes)
+                return None, Sizes(sum(path.stat().st_size for path in named_like(self.path) if path.exists()))
+        if self.source and self.manifest and not self.receipt:
+            return sizes.on_the_hub(self.manifest)
+        config = Config.read((folder := self.fetch()) / "config.json")
+        return config, sizes.on_disk(folder, config)
+
+    @property
+    def config(self) -> Config:
+        """For Leyden's own engine: a GGUF that it cannot read is refused."""
+        if self.gguf:
+            self._headers.require_readable()
+        config, _ = self.described
+        assert config
+        return config
+
+    def outline(self) -> tuple[Config | None, Sizes]:
+        """As `described`, but it says nothing where the hub is out of reach."""
+        try:
+            return self.described
+        except hub.OutOfReachError:
+            return None, Sizes(0)
+
+    def destination(self, rough: bool = False) -> Path:
+        """Where `fetch` will leave it. If `rough`, what only the hub can tell may be left as a capital word."""
+        if not self.source:
+            return Path(self.path or "").absolute()
+        snapshots = repository_folder(self.source.repository) / "snapshots"
+        if self.source.pin and not self.gguf:
+            return snapshots / self.source.revision
+        try:
+            return Receipt(self.manifest).model
+        except hub.OutOfReachError:
+            if not rough:
+                raise
+            return snapshots / "REVISION" / (f"FILE-{self.source.quant}.gguf" if self.gguf else "")
+
+    def missing_bytes(self) -> int:
+        return 0 if not self.source or self.receipt else Download(self.manifest).missing_bytes()
+
+    def fetch(self) -> Path:
+        if self.source and self.manifest and not self.receipt:
+            self.receipt = pull(self.manifest)
+        if self.receipt:
+            self.receipt.require_intact()
+        return self.path or Receipt(self.manifest).model

@@ -1,0 +1,1 @@
+"""Each HTTP API, translated to and from the types of `chat`."""

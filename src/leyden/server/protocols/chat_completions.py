@@ -1,0 +1,107 @@
+"""POST /v1/chat/completions"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import ClassVar
+
+from fastapi import Response
+from pydantic import Field
+
+from leyden.chat.conversation import MAX_MESSAGES, Message
+from leyden.chat.parsing.events import Arguments, CallStart
+from leyden.chat.parsing.reply import Delta
+from leyden.engine.types import MAX_TOP_LOGPROBS
+from leyden.errors import RequestError
+from leyden.server.fields import Unsupported
+from leyden.server.generation import Generation, Run, Step
+from leyden.server.protocols.chat_request import ConversationFields
+from leyden.server.protocols.chunks import ChoiceFields, ChoiceWriter
+from leyden.server.service import Service, new_id
+from leyden.server.transport import Json
+
+
+class ChatFields(ChoiceFields, ConversationFields):
+    unsupported: ClassVar[Unsupported] = {
+        **ChoiceFields.unsupported,
+        **ConversationFields.unsupported,
+        **dict.fromkeys(("add_special_tokens", "echo"), (False,)),
+    }
+
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    include_reasoning: bool = True
+
+
+class _Writer(ChoiceWriter):
+    def __init__(self, generation: Generation, fields: ChatFields) -> None:
+        super().__init__(generation, fields, "chat.completion.chunk" if fields.stream else "chat.completion")
+        self._fields, self._service = fields, generation.service
+        self._prompt_ids = {"prompt_token_ids": list(generation.runs[0].prompt.ids)} if fields.return_token_ids else {}
+        self._calls: Counter[int] = Counter()  # begun, in each choice
+
+    def opening(self) -> list[Json]:
+        delta = {"delta": {"role": "assistant", "content": ""}}
+        first, *rest = (self.envelope | {"choices": [self.choice(run, []) | delta]} for run in self.generation.runs)
+        return [first | self._prompt_ids, *rest]
+
+    def chunk(self, run: Run, step: Step | None) -> Json:
+        if step is None:
+            return self._choice(run, []) | {"delta": {"content": ""}}
+        calls: list[Json] = []
+        for event in step.events:
+            if isinstance(event, CallStart):
+                function = {"name": event.name, "arguments": ""}
+                calls.append(
+                    {"index": self._calls[run.index], "id": event.id, "type": "function", "function": function}
+                )
+                self._calls[run.index] += 1
+            elif isinstance(event, Arguments):
+                calls = calls or [{"index": self._calls[run.index] - 1, "function": {"arguments": ""}}]
+                calls[-1]["function"]["arguments"] += event.json
+        content = {"content": step.delta.text} if step.delta.text else {}
+        return self._choice(run, [step.delta]) | {"delta": content | self._extras(step.delta.reasoning, calls)}
+
+    def answer(self, run: Run) -> Json:
+        calls = run.reply.calls()
+        message = {"role": "assistant", "content": run.reply.text() or (None if calls else "")}
+        return self._choice(run, run.reply.deltas) | {"message": message | self._extras(run.reply.reasoning(), calls)}
+
+    def whole(self) -> Json:
+        return super().whole() | self._prompt_ids
+
+    def _extras(self, reasoning: str, calls: list[Json]) -> Json:
+        """Clients read the reasoning under one name or the other."""
+        reasoning = reasoning if self._fields.include_reasoning else ""
+        fields = {"reasoning_content": reasoning, "reasoning": reasoning, "tool_calls": calls}
+        return {name: value for name, value in fields.items() if value}
+
+    def _choice(self, run: Run, deltas: Sequence[Delta]) -> Json:
+        if not self._fields.logprobs:
+            return self.choice(run, deltas)
+        content = [
+            self._logprob(delta.token_id, delta.logprob)
+            | {"top_logprobs": [self._logprob(*other) for other in delta.top_logprobs]}
+            for delta in deltas
+        ]
+        return self.choice(run, deltas) | {"logprobs": {"content": content}}
+
+    def _logprob(self, token: int, logprob: float | None) -> Json:
+        service = self._service
+        return {"token": service.token_text(token), "logprob": logprob, "bytes": list(service.token_bytes(token))}
+
+
+def chat(service: Service, fields: ChatFields) -> Response:
+    if fields.top_logprobs and not fields.logprobs:
+        raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+    sampling = fields.sampling(
+        fields.max_completion_tokens or fields.max_tokens,
+        fields.top_logprobs if fields.logprobs else None,
+        fields.budget(fields.reasoning_effort),
+    )
+    conversation = fields.conversation(fields.structure(fields.response_format, "response_format"))
+    prompt = service.prompt(conversation, fields.cache_salt)
+    generation = Generation(service, fields, [prompt], sampling, new_id("chatcmpl-"))
+    return generation.response(_Writer(generation, fields))

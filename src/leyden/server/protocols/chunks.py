@@ -1,0 +1,84 @@
+"""What the two completion routes share: choices in an envelope, whole or in chunks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from leyden.chat.parsing.reply import Delta
+from leyden.errors import LeydenError
+from leyden.server.errors import Fault
+from leyden.server.fields import GenerationFields, Part
+from leyden.server.generation import Generation, Run, Step
+from leyden.server.protocols.formats import Format, StructureFields
+from leyden.server.transport import Json
+
+
+class StreamOptions(Part):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class ChoiceFields(GenerationFields, StructureFields):
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    response_format: Format | None = None
+
+
+class ChoiceWriter(ABC):
+    named_events = False
+
+    def __init__(self, generation: Generation, fields: ChoiceFields, kind: str) -> None:
+        self.generation, self._options = generation, fields.stream_options
+        self.envelope = generation.service.envelope(generation.id, kind)
+        self._with_ids = fields.return_token_ids
+        self._sent_tokens, self._finished = 0, set[int]()
+
+    @abstractmethod
+    def chunk(self, run: Run, step: Step | None) -> Json:
+        """A choice that holds one step, or nothing."""
+
+    @abstractmethod
+    def answer(self, run: Run) -> Json: ...
+
+    def choice(self, run: Run, deltas: Sequence[Delta]) -> Json:
+        finish = deltas[-1].finish_reason if deltas else None
+        ids = {"token_ids": [delta.token_id for delta in deltas]} if self._with_ids else {}
+        stop_reason = run.reply.stop_reason if finish else None
+        return {"index": run.index, "logprobs": None, "finish_reason": finish, "stop_reason": stop_reason} | ids
+
+    def usage(self, completion: int | None = None) -> Json:
+        usage = self.generation.usage()
+        completion = usage.completion if completion is None else completion
+        return {
+            "prompt_tokens": usage.prompt,
+            "completion_tokens": completion,
+            "total_tokens": usage.prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": usage.cached},
+            "completion_tokens_details": {"reasoning_tokens": min(completion, usage.reasoning)} | usage.predictions,
+        }
+
+    def opening(self) -> list[Json]:
+        return []
+
+    def step(self, step: Step) -> list[Json]:
+        self._sent_tokens += 1
+        event = self.envelope | {"choices": [self.chunk(step.run, step)]}
+        if self._options.include_usage and self._options.continuous_usage_stats:
+            event["usage"] = self.usage(self._sent_tokens)
+        if step.delta.finish_reason:
+            self._finished.add(step.run.index)
+        return [event | self.generation.account() if len(self._finished) == len(self.generation.runs) else event]
+
+    def keep_alive(self) -> list[Json]:
+        run = next(run for run in self.generation.runs if run.index not in self._finished)
+        return [self.envelope | {"choices": [self.chunk(run, None)]}]
+
+    def closing(self) -> list[Json]:
+        last = self.envelope | {"choices": [], "usage": self.usage()} | self.generation.account()
+        return [last] if self._options.include_usage else []
+
+    def failure(self, error: LeydenError) -> list[Json]:
+        return [Fault.of(error).for_openai()]
+
+    def whole(self) -> Json:
+        choices = [self.answer(run) for run in self.generation.runs]
+        return self.envelope | {"choices": choices, "usage": self.usage()} | self.generation.account()

@@ -1,0 +1,159 @@
+"""POST /v1/responses. Nothing is stored: a client sends its whole history."""
+
+import itertools
+import time
+
+from fastapi import Response
+
+from leyden.chat.parsing.events import Arguments, CallEnd, CallStart, Event, Reasoning, Text
+from leyden.errors import LeydenError
+from leyden.server.errors import Fault
+from leyden.server.generation import Generation, Step
+from leyden.server.protocols.responses_request import ResponseFields
+from leyden.server.service import Service, new_id
+from leyden.server.transport import Json
+
+# For each type of item: the name of its events, and the field that they fill.
+_WRITTEN = {
+    "reasoning": ("reasoning_text", "text"),
+    "message": ("output_text", "text"),
+    "function_call": ("function_call_arguments", "arguments"),
+    "custom_tool_call": ("custom_tool_call_input", "input"),
+}
+
+
+class _Writer:
+    named_events = True
+
+    def __init__(self, generation: Generation, fields: ResponseFields) -> None:
+        self._generation, self._fields, self._numbers = generation, fields, itertools.count()
+        self._created = int(time.time())
+        self._output: list[Json] = []
+        self._begun = 0  # items, with any call that never ended
+        self._open: Json | None = None
+        self._pieces: list[str] = []
+        self._input_key: str | None = None  # a custom tool's input is its call's first parameter
+
+    def opening(self) -> list[Json]:
+        return [self._event("created", response=self._response("in_progress")), *self.keep_alive()]
+
+    def keep_alive(self) -> list[Json]:
+        return [self._event("in_progress", response=self._response("in_progress"))]
+
+    def step(self, step: Step) -> list[Json]:
+        events = [one for event in step.events for one in self._write(event)]
+        if finish := step.delta.finish_reason:
+            events += self._leave("incomplete" if finish == "length" else "completed")
+        return events
+
+    def closing(self) -> list[Json]:
+        response = self.whole()
+        return [self._event(response["status"], response=response)]
+
+    def failure(self, error: LeydenError) -> list[Json]:
+        fault = Fault.of(error)
+        reason = {"code": "invalid_prompt" if fault.status < 500 else "server_error", "message": fault.message}
+        return [self._event("failed", response=self._response("failed") | {"error": reason})]
+
+    def whole(self) -> Json:
+        usage, cut = self._generation.usage(), self._generation.runs[0].reply.finish == "length"
+        counts = {
+            "input_tokens": usage.prompt,
+            "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+            "output_tokens": usage.completion,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning} | usage.predictions,
+            "total_tokens": usage.prompt + usage.completion,
+        }
+        ending = {"usage": counts, "incomplete_details": {"reason": "max_output_tokens"} if cut else None}
+        return self._response("incomplete" if cut else "completed") | ending | self._generation.account()
+
+    def _response(self, status: str) -> Json:
+        settings = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature", "top_p"}
+        choice, tools = self._fields.tool_choice, self._fields.tools
+        return self._fields.model_dump(include=settings) | {
+            "id": self._generation.id,
+            "object": "response",
+            "created_at": self._created,
+            "model": self._generation.service.name,
+            "status": status,
+            "output": list(self._output),
+            "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_unset=True),
+            "tools": [t.model_dump(exclude_unset=True) for t in tools if t.type in ("function", "custom", "namespace")],
+            "store": False,
+            **dict.fromkeys(("error", "incomplete_details", "usage")),
+        }
+
+    def _write(self, event: Event) -> list[Json]:
+        match event:
+            case Reasoning(text) if self._fields.include_reasoning:
+                return self._enter({"type": "reasoning", "summary": [], "content": []}, "rs_") + self._add(text)
+            case Text(text):
+                return self._enter({"type": "message", "role": "assistant", "content": []}, "msg_") + self._add(text)
+            case CallStart(id, name):
+                self._input_key, offered = None, self._fields.offered.get(name)
+                call: Json = {"type": "function_call", "call_id": id, "name": offered.tool.name if offered else name}
+                call |= {"namespace": offered.namespace} if offered and offered.namespace else {}
+                if offered and offered.tool.type == "custom":
+                    return self._enter(call | {"type": "custom_tool_call", "input": ""}, "ctc_")
+                return self._enter(call | {"arguments": ""}, "fc_")
+            case Arguments(json, key, text):
+                self._input_key = self._input_key or key
+                raw = self._open and self._open["type"] == "custom_tool_call"
+                return self._add(text * (key == self._input_key) if raw else json)
+            case CallEnd():
+                return self._close("completed")
+        return []
+
+    def _enter(self, item: Json, prefix: str) -> list[Json]:
+        if self._open and self._open["type"] == item["type"]:
+            return []
+        events = self._leave("completed")
+        self._open, self._pieces = {"id": new_id(prefix), "status": "in_progress"} | item, []
+        self._begun += 1
+        events.append(self._event("output_item.added", output_index=self._begun - 1, item=self._open))
+        return events + ([self._about("content_part.added", part=self._part(""))] if "content" in item else [])
+
+    def _add(self, piece: str) -> list[Json]:
+        assert self._open
+        self._pieces.append(piece)
+        return [self._about(f"{_WRITTEN[self._open['type']][0]}.delta", delta=piece)] if piece else []
+
+    def _leave(self, status: str) -> list[Json]:
+        """A call that has not ended is never done: that event is what makes a client run it."""
+        if self._open and "call_id" in self._open:
+            self._open = None
+        return self._close(status) if self._open else []
+
+    def _close(self, status: str) -> list[Json]:
+        assert self._open
+        (name, field), text = _WRITTEN[self._open["type"]], "".join(self._pieces)
+        events, item = [self._about(f"{name}.done", **{field: text})], self._open | {"status": status}
+        if "content" in item:
+            item["content"] = [self._part(text)]
+            events.append(self._about("content_part.done", part=self._part(text)))
+        else:
+            item[field] = text
+        self._output.append(item)
+        self._open = None
+        return [*events, self._event("output_item.done", output_index=self._begun - 1, item=item)]
+
+    def _part(self, text: str) -> Json:
+        assert self._open
+        kind = _WRITTEN[self._open["type"]][0]
+        return {"type": kind, "text": text} | ({"annotations": []} if kind == "output_text" else {})
+
+    def _about(self, kind: str, **fields: object) -> Json:
+        assert self._open
+        fields |= {"content_index": 0} if "content" in self._open else {"name": self._open["name"]}
+        fields |= {"logprobs": []} if kind.startswith("output_text") else {}
+        return self._event(kind, item_id=self._open["id"], output_index=self._begun - 1, **fields)
+
+    def _event(self, kind: str, **fields: object) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+
+def respond(service: Service, fields: ResponseFields) -> Response:
+    sampling = fields.sampling(fields.max_output_tokens, budget=fields.budget(fields.reasoning.effort))
+    prompt = service.prompt(fields.conversation(), fields.cache_salt)
+    generation = Generation(service, fields, [prompt], sampling, new_id("resp_"))
+    return generation.response(_Writer(generation, fields))

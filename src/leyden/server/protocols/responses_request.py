@@ -1,0 +1,209 @@
+"""A request to /v1/responses, translated into a conversation. The model knows only plain functions."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field, field_validator
+
+from leyden.chat.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation, flatten, media_refusal
+from leyden.errors import RequestError
+from leyden.server.fields import Effort, GenerationFields, Many, Part, ThinkingFields, Unsupported
+from leyden.server.protocols.formats import Format, StructureFields
+from leyden.server.transport import Json
+
+log = logging.getLogger(__name__)
+_RAW_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+@lru_cache(64)
+def skip_hosted(kind: str) -> None:
+    """Warns once for each kind."""
+    log.warning("Tools of the type %r run on their vendor's servers; the model is not offered them", kind[:80])
+
+
+class _InputFormat(Part):
+    syntax: str = ""
+    definition: str = ""
+
+
+class Tool(Part):
+    type: str
+    name: str = ""
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    format: _InputFormat | None = None
+    tools: Many["Tool"] = []
+
+
+class _Text(Part):
+    text: str = ""
+
+
+class Item(Part):
+    type: str = "message"
+    role: str = "user"
+    content: Any = None
+    summary: Many[_Text] = []
+    call_id: str | None = None
+    name: str = ""
+    namespace: str | None = None
+    arguments: Any = None
+    input: Any = ""
+    output: Any = None
+
+
+class _Choice(Part):
+    type: Literal["function", "custom", "allowed_tools"]
+    name: str = ""
+    namespace: str | None = None
+    mode: Literal["auto", "required"] = "auto"
+    tools: Many["_Choice"] = []
+
+
+class _Reasoning(Part):
+    effort: Effort | None = None
+
+
+class _TextSettings(Part):
+    format: Format | None = None
+
+
+@dataclass(frozen=True)
+class Offered:
+    """A function or a custom tool, as the client declared it."""
+
+    tool: Tool
+    namespace: str | None
+    preface: str | None = None  # the namespace's description, which goes with its first tool
+
+    def function(self, name: str) -> Json:
+        notes, parameters = [self.preface, self.tool.description], self.tool.parameters
+        if self.tool.type == "custom":
+            parameters, form = _RAW_INPUT, self.tool.format
+            notes.append("Pass the raw text as `input`.")
+            if form and form.definition:
+                notes.append(f"It must match this {form.syntax} grammar:\n{form.definition}")
+        description = "\n\n".join(filter(None, notes)) or self.tool.description
+        fields = {
+            "name": name,
+            "description": description,
+            "parameters": parameters,
+            "strict": self.tool.strict or None,
+        }
+        return {"type": "function", "function": {key: value for key, value in fields.items() if value is not None}}
+
+
+class ResponseFields(GenerationFields, ThinkingFields, StructureFields):
+    unsupported: ClassVar[Unsupported] = {
+        **GenerationFields.unsupported,
+        **dict.fromkeys(("previous_response_id", "conversation", "prompt", "moderation"), ()),
+        "background": (False,),
+        "truncation": ("disabled",),
+        "context_management": ([],),
+        "top_logprobs": (0,),
+        "n": (1,),
+    }
+
+    input: list[Item] = Field(max_length=MAX_MESSAGES)
+    instructions: str | None = None
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["auto", "none", "required"] | _Choice = "auto"
+    parallel_tool_calls: bool = True
+    max_output_tokens: int | None = Field(None, ge=1)
+    reasoning: _Reasoning = _Reasoning()
+    text: _TextSettings = _TextSettings()
+    include: Many[str] = []
+    include_reasoning: bool = True
+    metadata: dict[str, Any] = {}
+
+    @field_validator("input", mode="before", json_schema_input_type=str | list[Item])
+    @classmethod
+    def _text_or_items(cls, given: object) -> object:
+        return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+    @field_validator("include")
+    @classmethod
+    def _no_logprobs(cls, include: list[str]) -> list[str]:
+        if "message.output_text.logprobs" in include:
+            raise ValueError("message.output_text.logprobs is not supported; /v1/chat/completions has logprobs")
+        return include
+
+    @cached_property
+    def offered(self) -> dict[str, Offered]:
+        """By the name that the model sees: its own, or `namespace.name` where that would be ambiguous."""
+        found = []
+        for outer in self.tools:
+            nested = outer.type == "namespace"
+            for n, tool in enumerate(outer.tools if nested else [outer]):
+                if tool.type not in ("function", "custom"):
+                    skip_hosted(tool.type)
+                else:
+                    preface = outer.description if nested and n == 0 else None
+                    found.append(Offered(tool, outer.name if nested else None, preface))
+        uses = Counter(one.tool.name for one in found)
+        return {
+            f"{one.namespace}.{one.tool.name}" if one.namespace and uses[one.tool.name] > 1 else one.tool.name: one
+            for one in found
+        }
+
+    def conversation(self) -> Conversation:
+        choice: Json = {"tool_choice": self.tool_choice, "parallel_tool_calls": self.parallel_tool_calls}
+        if isinstance(named := self.tool_choice, _Choice):
+            among = named.type == "allowed_tools"
+            choice |= (
+                {"tool_choice": named.mode} if among else {"tool_choice": "required", "parallel_tool_calls": False}
+            )
+            choice["allowed_tools"] = [self._shown_name(tool) for tool in (named.tools if among else [named])]
+        return Conversation.parse(
+            messages=self._messages(),
+            tools=[one.function(name) for name, one in self.offered.items()],
+            answer=self.structure(self.text.format, "text.format"),
+            chat_template_kwargs=self.template_settings(self.reasoning.effort),
+            **choice,
+        )
+
+    def _shown_name(self, named: Item | _Choice) -> str:
+        return full if (full := f"{named.namespace}.{named.name}") in self.offered else named.name
+
+    def _messages(self) -> list[Json]:
+        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        for n, item in enumerate(self.input):
+            try:
+                self._append(item, messages)
+            except ValueError as error:
+                raise RequestError(f"input.{n}: {error}.", f"input.{n}") from None
+        return messages
+
+    def _append(self, item: Item, messages: list[Json]) -> None:
+        def turn(*unless: str) -> Json:
+            """The assistant's reasoning, text and calls are separate items, and one turn."""
+            if not messages or messages[-1]["role"] != "assistant" or any(messages[-1][key] for key in unless):
+                messages.append({"role": "assistant", "reasoning_content": "", "content": "", "tool_calls": []})
+            return messages[-1]
+
+        if item.type == "message" and item.role == "assistant":
+            said = turn() if messages and messages[-1].get("tool_calls") else turn("content")
+            said["content"] += _text(item.content)
+        elif item.type == "message":
+            messages.append({"role": item.role, "content": _text(item.content)})
+        elif item.type == "reasoning":
+            thought = _text(item.content) or "\n".join(part.text for part in item.summary)
+            turn("content", "tool_calls")["reasoning_content"] += thought
+        elif item.type in ("function_call", "custom_tool_call"):
+            arguments = item.arguments if item.type == "function_call" else {"input": item.input}
+            function = {"name": self._shown_name(item), "arguments": arguments}
+            turn()["tool_calls"].append({"id": item.call_id, "function": function})
+        elif item.type in ("function_call_output", "custom_tool_call_output"):
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
+        elif item.type != "web_search_call":  # another provider ran it, and its findings are in the text
+            raise ValueError(media_refusal(item.type) or f"items of the type {item.type[:40]!r} are not supported")
+
+
+def _text(content: object) -> str:
+    if not isinstance(text := flatten(content), str):
+        raise ValueError("content must be a text or a list of parts")
+    return text
