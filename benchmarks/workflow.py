@@ -17,10 +17,10 @@ from benchmarks.materials import Materials
 from benchmarks.tables import spread
 from leyden.cli.lab_options import run
 from leyden.client.target import Target
-from leyden.extract.durable import Cluster
+from leyden.extract.durable.coordinator import Cluster
+from leyden.extract.durable.session import Source, session
 from leyden.extract.extraction import Method, extract
 from leyden.extract.results import Results
-from leyden.extract.session import Source, session
 from leyden.lab.arms import Arm
 from leyden.progress import Progress
 from leyden.runtimes.process import memory_of, running

@@ -15,12 +15,12 @@ from temporalio.client import Client, WorkflowHistory
 from temporalio.worker import Replayer
 
 from leyden.errors import LeydenError
+from leyden.extract.durable.database import opened
+from leyden.extract.durable.workflow import Extraction
 from leyden.extract.page import write_page
 from leyden.extract.results import Results
-from leyden.extract.state import opened
-from leyden.extract.workflow import Extraction
 from tests.conftest import program
-from tests.extract.test_reading import write_pdf
+from tests.extract.documents.test_files import write_pdf
 from tests.running import invoke
 
 TEXT = "# Café\n\nGuests must “sign” in.\nIt costs €5 — daily.\n\n"

@@ -59,11 +59,12 @@ def extract(
     cluster = shared.cluster_of(
         temporal, namespace, task_queue, tls, tls_ca, tls_cert, tls_key, temporal_key_file, heartbeat
     )
-    from leyden.extract import documents, extraction, telling
+    from leyden.extract import extraction, sentences
+    from leyden.extract.documents import files as documents
+    from leyden.extract.durable.session import session
     from leyden.extract.facts import KINDS
     from leyden.extract.page import write_page
     from leyden.extract.results import Results, Summary
-    from leyden.extract.session import session
     from leyden.extract.tasks import Decoding
     from leyden.lab.report.text import printable
 
@@ -88,12 +89,13 @@ def extract(
 
     summary = run(main(), "Interrupted. The same command resumes.")
     unreadable = [f"  {name}: {why}" for name, why in summary.unreadable.items()]
-    for line in [] if as_json else [*telling.of_a_run(summary), *unreadable[:_LISTED]]:
+    for line in [] if as_json else [*sentences.of_a_run(summary), *unreadable[:_LISTED]]:
         print(printable(line))
     if as_json:
         print(summary.model_dump_json(indent=2))
     print(
-        f"{telling.counted(summary.asked, 'section')} went to the model. See {output / 'facts.html'}.", file=sys.stderr
+        f"{sentences.counted(summary.asked, 'section')} went to the model. See {output / 'facts.html'}.",
+        file=sys.stderr,
     )
     if (
         failed := next((row for row in Results(output).sections() if row.error), None)
@@ -125,8 +127,8 @@ def worker(
     cluster = shared.cluster_of(temporal, namespace, task_queue, tls, tls_ca, tls_cert, tls_key, temporal_key_file)
     import tempfile
 
-    from leyden.extract.durable import working
-    from leyden.extract.session import session
+    from leyden.extract.durable.coordinator import working
+    from leyden.extract.durable.session import session
 
     source = shared.source_of(model, url, api_key_file, cluster)
 

@@ -9,8 +9,8 @@ from leyden.cli.fit import require_room
 from leyden.errors import LeydenError
 
 if TYPE_CHECKING:
-    from leyden.extract.durable import Cluster
-    from leyden.extract.session import Source
+    from leyden.extract.durable.coordinator import Cluster
+    from leyden.extract.durable.session import Source
 
 
 def _temporal(meaning: str, *names: str, **more: Any) -> Any:
@@ -40,7 +40,7 @@ def cluster_of(address: str | None, *settings: Any) -> "Cluster":
     from leyden.extract import require_extra
 
     require_extra()
-    from leyden.extract.durable import Cluster
+    from leyden.extract.durable.coordinator import Cluster
 
     cluster = Cluster(address and (address if ":" in address.rpartition("]")[2] else f"{address}:7233"), *settings)
     if not address and cluster != Cluster(heartbeat_seconds=cluster.heartbeat_seconds):
@@ -53,7 +53,7 @@ def source_of(
 ) -> "Source":
     from leyden.client.target import Target, base_url
     from leyden.engine.loading import find_model
-    from leyden.extract.session import Source
+    from leyden.extract.durable.session import Source
     from leyden.keys import read_key
 
     if not work and (url or not (model and cluster.address)):

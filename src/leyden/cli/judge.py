@@ -39,11 +39,12 @@ def judge(
     cluster = shared.cluster_of(
         temporal, namespace, task_queue, tls, tls_ca, tls_cert, tls_key, temporal_key_file, heartbeat
     )
-    from leyden.extract import judge as judging
-    from leyden.extract import quality, telling
+    from leyden.extract import sentences
+    from leyden.extract.durable.session import session
+    from leyden.extract.judging import judge as judging
+    from leyden.extract.judging import quality
     from leyden.extract.page import write_page
     from leyden.extract.results import Judgement, Results
-    from leyden.extract.session import session
     from leyden.extract.tasks import Decoding
     from leyden.lab.report.text import printable
 
@@ -65,18 +66,20 @@ def judge(
     for results, judgement in zip(runs, judgements, strict=True):
         write_page(results, checked)
         found["runs"].append({"folder": str(results.folder)} | (figures := quality.figures(judgement)))
-        lines += [f"{results.folder}: " + " ".join(telling.of_a_judgement(judgement.judge, figures))]
+        lines += [f"{results.folder}: " + " ".join(sentences.of_a_judgement(judgement.judge, figures))]
     if other:
         found |= {
             "contrast": quality.contrast(*judgements),
             "evidence_jaccard": (shared_quotes := quality.jaccard(*facts)),
         }
-        lines.append(telling.of_a_contrast(str(folder), str(other), found["contrast"]))
+        lines.append(sentences.of_a_contrast(str(folder), str(other), found["contrast"]))
         lines += [] if shared_quotes is None else [f"Their evidence has a Jaccard index of {shared_quotes:.2f}."]
     print(
         json.dumps(found, indent=2)
         if as_json
-        else "\n".join(map(printable, [*lines, telling.of_a_calibration(checked)]))
+        else "\n".join(map(printable, [*lines, sentences.of_a_calibration(checked)]))
     )
     if failed := sum(judgement.failed_calls for judgement in judgements):
-        raise LeydenError(f"{telling.counted(failed, 'call')} of the judge failed; the same command tries them again.")
+        raise LeydenError(
+            f"{sentences.counted(failed, 'call')} of the judge failed; the same command tries them again."
+        )

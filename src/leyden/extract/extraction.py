@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from leyden.errors import LeydenError
-from leyden.extract import documents
+from leyden.extract.documents import files as documents
+from leyden.extract.documents.sections import Section, sections
+from leyden.extract.durable.database import State
+from leyden.extract.durable.session import Session
 from leyden.extract.facts import KINDS, task_for, validate
 from leyden.extract.results import FactRow, Rejection, SectionRow, Summary
-from leyden.extract.sections import Section, sections
-from leyden.extract.session import Session
-from leyden.extract.state import State
 from leyden.extract.tasks import Answer, Decoding, Task
 from leyden.files import spreadsheet_safe, write_whole, writing_whole
 from leyden.lab.metrics import distribution

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from leyden.extract.sections import Section
+from leyden.extract.documents.sections import Section
 from leyden.extract.tasks import Decoding, Task
 
 KINDS = {"Observation": "what is the case", "Constraint": "what must, may or must not be done"}

@@ -6,8 +6,9 @@ from typing import Any
 
 import jinja2
 
-from leyden.extract import quality, telling
-from leyden.extract.judge import digest_of
+from leyden.extract import sentences
+from leyden.extract.judging import quality
+from leyden.extract.judging.judge import digest_of
 from leyden.extract.results import AXES, Results
 from leyden.files import writing_whole
 
@@ -38,11 +39,11 @@ def write_page(results: Results, calibration: dict[str, Any] | None = None) -> N
     summary, judgement = results.summary(), results.judgement()
     if judgement and judgement.facts_digest != digest_of(results.by_section()):
         judgement = None  # the facts have changed since
-    lines = list(telling.of_a_run(summary))
+    lines = list(sentences.of_a_run(summary))
     if judgement:
         lines += [
-            *telling.of_a_judgement(judgement.judge, quality.figures(judgement)),
-            telling.of_a_calibration(calibration),
+            *sentences.of_a_judgement(judgement.judge, quality.figures(judgement)),
+            sentences.of_a_calibration(calibration),
         ]
     parts = _TEMPLATES.get_template("facts.html").generate(
         title="Facts",

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from leyden.errors import LeydenError
-from leyden.extract.sections import Section
+from leyden.extract.documents.sections import Section
 from leyden.files import read_lines
 
 R = TypeVar("R", bound="Row")

@@ -14,8 +14,10 @@ from pydantic import Field, model_validator
 from leyden.client.reply import Json
 from leyden.client.target import Target, base_url
 from leyden.errors import LeydenError
-from leyden.extract import documents, quality, require_extra, telling
+from leyden.extract import require_extra, sentences
+from leyden.extract.documents import files as documents
 from leyden.extract.facts import KINDS
+from leyden.extract.judging import quality
 from leyden.extract.results import Judgement, Results, SectionRow
 from leyden.extract.tasks import Decoding
 from leyden.keys import read_key
@@ -120,10 +122,10 @@ class Extract(Workload):
         )
 
     async def run(self, bench: Bench) -> None:
-        from leyden.extract.durable import Cluster
+        from leyden.extract.durable.coordinator import Cluster
+        from leyden.extract.durable.session import Source, session
         from leyden.extract.extraction import Method, extract
-        from leyden.extract.judge import judge
-        from leyden.extract.session import Source, session
+        from leyden.extract.judging.judge import judge
 
         own, runs = bench.client.target, []
         judgements: list[Judgement] = []
@@ -199,7 +201,7 @@ class Extract(Workload):
                 figures["changed_though_uncut"] = pairs.count(False)
                 notes.append(f"{sum(pairs)} of the {len(pairs)} uncut sections are byte-identical to those of {base}.")
             if judgement and base_judgement:
-                notes.append(telling.of_a_contrast(base, name, quality.contrast(base_judgement, judgement)))
+                notes.append(sentences.of_a_contrast(base, name, quality.contrast(base_judgement, judgement)))
         return self.cell(
             point=point,
             started=datetime.fromtimestamp(start, UTC),

@@ -14,8 +14,8 @@ from temporalio.exceptions import ApplicationError
 from leyden.client.http import Client
 from leyden.client.runtime import Runtime
 from leyden.errors import LeydenError
-from leyden.extract.asking import body_of
-from leyden.extract.state import State
+from leyden.extract.durable.database import State
+from leyden.extract.requests import body_of
 from leyden.extract.tasks import Answer, Page, Task
 
 _TRIES_OF_A_FAULT = 4  # for an error that may be the section's own

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from leyden.extract.documents.sections import Section
+from leyden.extract.durable.session import Session
 from leyden.extract.facts import described, items, shown, whole
 from leyden.extract.results import FactRow, Judgement, Results, VerdictRow
-from leyden.extract.sections import Section
-from leyden.extract.session import Session
 from leyden.extract.tasks import Decoding, Task
 from leyden.files import write_whole
 

@@ -14,9 +14,9 @@ from matplotlib.figure import Figure
 
 from leyden.checkpoint.tokenizer import Tokenizer
 from leyden.extract import grammars
-from leyden.extract.documents import UnreadableError, read
+from leyden.extract.documents.files import UnreadableError, read
+from leyden.extract.documents.sections import estimated_tokens, sections
 from leyden.extract.facts import KINDS, validate
-from leyden.extract.sections import estimated_tokens, sections
 
 PROSE = "\n\n".join(dict.fromkeys(pydoc_data.topics.topics.values()))[:60_000]
 

@@ -17,10 +17,10 @@ from temporalio.service import RPCError, RPCStatusCode, TLSConfig
 from temporalio.worker import Worker
 
 from leyden.errors import LeydenError
-from leyden.extract.activities import WORKER, Home, Model
-from leyden.extract.state import State
+from leyden.extract.durable.activities import WORKER, Home, Model
+from leyden.extract.durable.database import State
+from leyden.extract.durable.workflow import Extraction
 from leyden.extract.tasks import Job
-from leyden.extract.workflow import Extraction
 from leyden.keys import read_key
 from leyden.progress import Progress
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-from leyden.extract.documents import Document, Heading
+from leyden.extract.documents.files import Document, Heading
 
 # Pieces that a tokenizer seldom needs more than one token for. A character beyond ASCII may take one for each byte.
 _PIECES = re.compile(r" ?[A-Z]?[a-z]{1,5}| ?[A-Z]{1,2}|\s{1,8}|.", re.DOTALL)

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from leyden.errors import LeydenError
-from leyden.extract.quality import contrast, read_labels
+from leyden.extract.judging.quality import contrast, read_labels
 from leyden.extract.results import AXES, Judgement, VerdictRow
 
 
@@ -19,7 +19,7 @@ def judged(rng, rate, spread, sections=40):
 
 
 def test_equal_runs_tie_even_when_facts_err_together_and_a_wide_gap_is_found(monkeypatch):
-    monkeypatch.setattr("leyden.extract.quality.RESAMPLES", 400)
+    monkeypatch.setattr("leyden.extract.judging.quality.RESAMPLES", 400)
     rng = random.Random(0)
     equal = [contrast(judged(rng, 0.6, 0.35), judged(rng, 0.6, 0.35)) for _ in range(300)]
     assert sum(found["verdict"] != "tie" for found in equal) <= 30

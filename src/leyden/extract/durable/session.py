@@ -11,11 +11,11 @@ from leyden.client.http import Client
 from leyden.client.reply import CHAT
 from leyden.client.runtime import Runtime, identify
 from leyden.client.target import Target
-from leyden.extract.activities import Model
-from leyden.extract.asking import takes_grammars
-from leyden.extract.durable import Cluster, Coordinator
-from leyden.extract.servers import Servers, holding
-from leyden.extract.state import State, opened
+from leyden.extract.durable.activities import Model
+from leyden.extract.durable.coordinator import Cluster, Coordinator
+from leyden.extract.durable.database import State, opened
+from leyden.extract.durable.servers import Servers, holding
+from leyden.extract.requests import takes_grammars
 from leyden.extract.tasks import Decoding, Task
 from leyden.hub.locate import Reference
 from leyden.lab.runs import first_token

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from leyden.extract.state import opened
+from leyden.extract.durable.database import opened
 from leyden.runtimes.process import free_port, is_alive
 from tests.conftest import program
 from tests.running import answers, command, invoke, wait_for
@@ -26,7 +26,7 @@ class Stage:
 
     def start(self, arguments, log="log"):
         file = self.stack.enter_context((self.folder / log).open("a"))
-        process = subprocess.Popen(arguments, stdout=file, stderr=file, cwd=Path(__file__).parents[2])
+        process = subprocess.Popen(arguments, stdout=file, stderr=file, cwd=Path(__file__).parents[3])
         self.stack.callback(lambda: (process.terminate(), process.wait()))
         return process
 

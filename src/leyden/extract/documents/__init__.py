@@ -1,0 +1,1 @@
+"""Files as text, and that text in sections."""
