@@ -12,13 +12,13 @@ from pydantic import Field
 from benchmarks.materials import Materials
 from benchmarks.residence import read_through, resident
 from leyden.cli.lab_options import bars, run
+from leyden.lab.analysis.metrics import warnings
 from leyden.lab.arms import Arm, Started
 from leyden.lab.compare import compare
 from leyden.lab.guard import GuardSettings
-from leyden.lab.metrics import warnings
 from leyden.lab.plan import Plan
+from leyden.lab.records.folder import RecordFolder
 from leyden.lab.report.study import Study, studies
-from leyden.lab.store import Store
 from leyden.lab.workloads import Workload
 
 OURS, THEIRS = "Leyden", "llama.cpp"
@@ -60,11 +60,11 @@ def write_trace(path: Path, lines: Iterable[dict[str, object]]) -> Path:
     return path
 
 
-def new_store(materials: Materials) -> Store:
-    return Store(materials.folder / "records" / time.strftime("%Y%m%d-%H%M%S"))
+def new_store(materials: Materials) -> RecordFolder:
+    return RecordFolder(materials.folder / "records" / time.strftime("%Y%m%d-%H%M%S"))
 
 
-async def study_of(store: Store, title: str, arms: list[Arm], workloads: list[Workload], starts: int) -> Study:
+async def study_of(store: RecordFolder, title: str, arms: list[Arm], workloads: list[Workload], starts: int) -> Study:
     """Random weights pass no guard, so the shortest item is only recorded."""
     check = GuardSettings(only=["usage"], max_tokens=8)
     plan = Plan(title=title, arms=arms, workloads=workloads, starts=starts, guard="record", check=check)

@@ -15,9 +15,9 @@ from leyden.cli.lab_options import run
 from leyden.client.http import Client
 from leyden.client.runtime import counters
 from leyden.engine.loading import find_model
+from leyden.lab.analysis.metrics import MOST_LAG_MS, summary
 from leyden.lab.arms import Arm
-from leyden.lab.metrics import MOST_LAG_MS, summary
-from leyden.lab.runs import Runner
+from leyden.lab.runs import run_arm
 from leyden.lab.workloads import Sweep, Trace
 from leyden.runtimes.process import running
 
@@ -69,9 +69,7 @@ async def _side_by_side(materials: Materials) -> tuple[dict, dict]:
         async with running(list(map(str, command)), store.logs / "aiperf.log") as theirs:
             while not (await counters(client)).get("vllm:generation_tokens_total") and theirs.status is None:
                 await asyncio.sleep(0.1)
-            ours = await Runner(
-                Arm(name="leyden", url=server.url), store, [Trace(file=trace, run_id=False, warmup=0)]
-            ).run()
+            ours = await run_arm(Arm(name="leyden", url=server.url), store, [Trace(file=trace, run_id=False, warmup=0)])
             if await theirs.ended():
                 sys.exit(theirs.cause())
     return summary(*ours.cells), json.loads((store.logs / "profile_export_aiperf.json").read_text())

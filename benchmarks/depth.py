@@ -7,8 +7,8 @@ from benchmarks.materials import Materials
 from benchmarks.speed import COLD, DECODE_TARGET, PREFILL_TARGET, PROMPT_TOKENS, REPLY_TOKENS, both
 from benchmarks.tables import compared, header
 from leyden.cli.lab_options import run
+from leyden.lab.analysis.measures import DECODE, PREFILL
 from leyden.lab.arms import Arm
-from leyden.lab.measures import DECODE, PREFILL
 from leyden.lab.report.study import Study
 from leyden.lab.workloads import Depth
 

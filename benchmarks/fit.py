@@ -9,7 +9,7 @@ from leyden.backends.base import SMALL_STEP_TOKENS
 from leyden.backends.machine import memory_limit
 from leyden.cli.lab_options import run
 from leyden.hub.locate import Reference
-from leyden.lab.runs import Runner
+from leyden.lab.runs import run_arm
 from leyden.lab.workloads import Trace
 from leyden.runtimes.devices import cpu
 from leyden.runtimes.fit import Demand, fit
@@ -31,7 +31,7 @@ def compare(materials: Materials, threads: int) -> bool:
         short = {"timestamp": 0, "payload": {"prompt": random_ids(rng, SMALL_STEP_TOKENS)}, "output_length": 1}
         line = {"timestamp": 50, "payload": {"prompt": prompts}, "output_length": REPLY_TOKENS}
         record = run(
-            Runner(arm, store, [Trace(file=write_trace(materials.folder / "fit.jsonl", [short, line]), warmup=0)]).run()
+            run_arm(arm, store, [Trace(file=write_trace(materials.folder / "fit.jsonl", [short, line]), warmup=0)])
         )
         assert record.outcome == "ok", record.cause
         gaps.append(computed.private_bytes / record.peak_private_bytes - 1)

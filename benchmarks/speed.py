@@ -14,8 +14,8 @@ from benchmarks.materials import SMOLLM_360M, Materials
 from benchmarks.tables import compared, header, spread
 from leyden.backends.cpu import _kernels
 from leyden.engine.loading import find_model
+from leyden.lab.analysis.measures import DECODE, PREFILL, Measure
 from leyden.lab.arms import Started
-from leyden.lab.measures import DECODE, PREFILL, Measure
 from leyden.lab.report.study import Study
 from leyden.lab.workloads import Depth, Sweep
 

@@ -1,8 +1,8 @@
 import pytest
 
 from leyden.lab.arms import Arm
-from leyden.lab.runs import Runner
-from leyden.lab.store import Store
+from leyden.lab.records.folder import RecordFolder
+from leyden.lab.runs import run_arm
 from tests.lab.virtual import in_virtual_time, serving
 
 
@@ -17,7 +17,7 @@ def measured(tmp_path):
     def measure(mock, *workloads, **arm):
         async def main():
             async with serving(mock.application()) as url:
-                return await Runner(Arm(name="a", url=url, **arm), Store(tmp_path / "lab"), workloads).run()
+                return await run_arm(Arm(name="a", url=url, **arm), RecordFolder(tmp_path / "lab"), workloads)
 
         return in_virtual_time(main())
 

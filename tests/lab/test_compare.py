@@ -14,9 +14,9 @@ from leyden.lab.arms import Arm
 from leyden.lab.compare import compare
 from leyden.lab.guard import GuardSettings
 from leyden.lab.plan import Plan
-from leyden.lab.records import Claim, Configuration, Run
+from leyden.lab.records.folder import RecordFolder
+from leyden.lab.records.schema import Claim, Configuration, Run
 from leyden.lab.report.study import studies
-from leyden.lab.store import Store
 from leyden.lab.workloads import Depth, Replay
 from leyden.progress import Progress
 from leyden.runtimes.process import is_alive
@@ -39,13 +39,13 @@ def compared(folder, mocks, workloads=(REPLAY,), steps=({},), **plan):
             urls = {name: await stack.enter_async_context(serving(mock.application())) for name, mock in mocks.items()}
             arms = [Arm(name=name, url=url) for name, url in urls.items()]
             plans = [Plan(**{"check": BRIEF} | plan | step, arms=arms, workloads=list(workloads)) for step in steps]
-            return [await compare(one, Store(folder), Progress()) for one in plans][-1]
+            return [await compare(one, RecordFolder(folder), Progress()) for one in plans][-1]
 
     return in_virtual_time(main())
 
 
 def order(folder):
-    return [f"{r.arm} {r.slot.role}" for r in sorted(Store(folder).all(Run), key=lambda run: run.started)]
+    return [f"{r.arm} {r.slot.role}" for r in sorted(RecordFolder(folder).all(Run), key=lambda run: run.started)]
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_the_protocol_and_its_records(tmp_path):
     mocks = {"a": Mock(**BASE), "b": Mock(**BASE | {"decode": 0.02})}
     claims = compared(tmp_path, mocks, steps=[{}, {}])
     assert order(tmp_path) == ["a guard", "b guard", *(f"{arm} start" for arm in "abbaab"), "a repeat"]
-    store = Store(tmp_path)
+    store = RecordFolder(tmp_path)
     assert sorted(store.all(Claim), key=lambda claim: claim.order) == claims
     decode = next(claim for claim in claims if claim.metric == "tps_per_user.p50")
     assert [(s.arm, s.median) for s in decode.standings] == [("a", pytest.approx(100)), ("b", pytest.approx(50))]
@@ -81,7 +81,7 @@ def test_the_protocol_and_its_records(tmp_path):
 def test_more_starts_add_to_a_finished_comparison(tmp_path):
     compared(tmp_path, {"a": Mock(**BASE), "b": Mock(**BASE)}, [DEPTH], [{"starts": 2}, {"starts": 3}])
     assert order(tmp_path)[6:] == ["a repeat", "a start", "b start", "a repeat"]
-    (study,) = studies(Store(tmp_path))
+    (study,) = studies(RecordFolder(tmp_path))
     assert {len(standing.values) for claim in study.claims for standing in claim.standings} == {3}
 
 
@@ -116,7 +116,7 @@ def test_failing_and_stopping_early_are_not_speed(tmp_path):
 
 
 def test_one_comparison_at_a_time(tmp_path):
-    with Store(tmp_path).writing(alone=True), pytest.raises(LeydenError, match="Another comparison"):
+    with RecordFolder(tmp_path).writing(alone=True), pytest.raises(LeydenError, match="Another comparison"):
         compared(tmp_path, {"a": Mock()})
 
 
@@ -133,8 +133,8 @@ def test_crashes_and_timeouts_are_results(tmp_path):
         Arm(name="mute", command=["sh", "-c", "sleep 600", "{port}"], start_timeout=0.2),
     ]
     plan, before = Plan(arms=arms, workloads=[DEPTH], starts=1, check=BRIEF), set(psutil.Process().children())
-    advice = asyncio.run(compare(plan, Store(tmp_path), Progress()))[-1]
-    runs = {run.arm: run for run in sorted(Store(tmp_path).all(Run), key=lambda run: run.started)}
+    advice = asyncio.run(compare(plan, RecordFolder(tmp_path), Progress()))[-1]
+    runs = {run.arm: run for run in sorted(RecordFolder(tmp_path).all(Run), key=lambda run: run.started)}
     assert {arm: (run.outcome, (run.cause or "").rpartition(": ")[2]) for arm, run in runs.items()} == {
         "sound": ("ok", ""),
         "dies": ("crashed", "out of memory"),

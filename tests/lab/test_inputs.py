@@ -9,13 +9,13 @@ import pytest
 from pytest import approx
 
 from leyden.errors import LeydenError
+from leyden.lab.analysis.metrics import summary
 from leyden.lab.arms import Arm
-from leyden.lab.metrics import summary
-from leyden.lab.mooncake import read_trace
 from leyden.lab.plan import read_plan
-from leyden.lab.records import Run
-from leyden.lab.store import Store
+from leyden.lab.records.folder import RecordFolder
+from leyden.lab.records.schema import Run
 from leyden.lab.workloads import Depth, Trace
+from leyden.lab.workloads.mooncake import read_trace
 from leyden.runtimes.devices import named
 from tests.checkpoint import ggufs
 from tests.lab.mock import Mock
@@ -129,7 +129,7 @@ def test_timestamps_delays_and_live_history(tmp_path, measured):
 
 
 def test_records_survive_git_and_show_tampering(tmp_path, measured):
-    run, store = measured(Mock(decode=0.01), Depth(quick=True)), Store(tmp_path / "lab")
+    run, store = measured(Mock(decode=0.01), Depth(quick=True)), RecordFolder(tmp_path / "lab")
     path = store.path(run.id)
     path.write_bytes(SAVINGS["utf-16"](text := path.read_text()))
     assert store.all(Run) == [run]

@@ -11,8 +11,8 @@ import httpx
 import openai
 import pytest
 
-from leyden.lab.records import Run
-from leyden.lab.store import Store
+from leyden.lab.records.folder import RecordFolder
+from leyden.lab.records.schema import Run
 from tests.running import command, leyden, server, wait_for
 
 WEATHER = {"name": "get_weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
@@ -99,7 +99,7 @@ def test_an_agents_traffic_is_recorded_and_replayed(api, tmp_path):
 
     flags = ["--api-key-file", api.key_file, "--trace", trace, "--concurrency", 1, "-o", tmp_path, "--json"]
     found = json.loads(leyden("bench", api.url, *flags).stdout)
-    requests = Store(tmp_path).all(Run)[0].cells[0].requests
+    requests = RecordFolder(tmp_path).all(Run)[0].cells[0].requests
     assert [request.output_tokens for request in requests] == written
     assert all(r.ttft_ms <= r.ttfo_ms and r.prompt_tokens > r.cached_tokens and r.gaps_ms for r in requests)
     assert requests[1].cached_tokens > 0.9 * requests[0].prompt_tokens

@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from leyden.errors import LeydenError
-from leyden.lab.records import Configuration
-from leyden.lab.store import Store
+from leyden.lab.records.folder import RecordFolder
+from leyden.lab.records.schema import Configuration
 from leyden.runtimes import services
 from leyden.runtimes.process import is_alive
 from tests.hub.mock_hub import hub_of
@@ -206,4 +206,4 @@ def test_a_plan_names_recipes(llama, tmp_path):
     )
     found = json.loads(invoke("compare", tmp_path / "p.toml", "-o", tmp_path / "lab", "--json").stdout)
     assert [(run["arm"], run["outcome"]) for run in found["runs"]] == [("vllm/cpu", "ok")] * 2
-    assert "--enforce-eager" in Store(tmp_path / "lab").all(Configuration)[0].command
+    assert "--enforce-eager" in RecordFolder(tmp_path / "lab").all(Configuration)[0].command

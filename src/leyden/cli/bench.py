@@ -82,15 +82,15 @@ def bench(
     from leyden.client.http import Client
     from leyden.client.runtime import identify
     from leyden.client.target import base_url
+    from leyden.lab.analysis.metrics import summary, warnings
+    from leyden.lab.analysis.stalls import stalls
     from leyden.lab.arms import Arm
-    from leyden.lab.metrics import summary, warnings
-    from leyden.lab.records import Configuration, Run
+    from leyden.lab.records.folder import RecordFolder
+    from leyden.lab.records.schema import Configuration, Run
     from leyden.lab.report.study import alone
     from leyden.lab.report.text import print_study
-    from leyden.lab.runs import Runner
+    from leyden.lab.runs import run_arm
     from leyden.lab.settings import parse
-    from leyden.lab.stalls import stalls
-    from leyden.lab.store import Store
 
     settings: dict[str, Any] = {"file": trace, "quick": quick or None, "requests": requests}
     settings |= {"prompt_tokens": prompt_tokens, "output_tokens": output_tokens}
@@ -110,13 +110,13 @@ def bench(
     )
     for chosen in workloads:
         chosen.check(compared=False)
-    store = Store(output)
+    store = RecordFolder(output)
 
     async def work() -> Run:
         async with Client(arm.target(address)) as client:
             await identify(client)  # a wrong address is not worth a record
         with store.writing(), bars() as progress:
-            return await Runner(arm, store, workloads, progress=progress, processes=processes).run()
+            return await run_arm(arm, store, workloads, progress=progress, processes=processes)
 
     result = run(work())
     study = alone([result], {result.configuration: store.get(Configuration, result.configuration)})

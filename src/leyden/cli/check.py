@@ -39,9 +39,9 @@ def check(
     from leyden.client.runtime import Runtime, identify
     from leyden.client.target import Target, base_url
     from leyden.keys import read_key
-    from leyden.lab.bench import RunError
     from leyden.lab.guard import GuardSettings, guard
-    from leyden.lab.records import Item
+    from leyden.lab.load.bench import RunError
+    from leyden.lab.records.schema import Item
     from leyden.lab.report.tables import guard_table
     from leyden.lab.report.text import print_table, printable
     from leyden.lab.runs import first_token

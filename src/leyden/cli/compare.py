@@ -21,11 +21,11 @@ def compare(
     """Compare set-ups on a workload, and recommend one. The same command again resumes."""
     from leyden.lab import compare as protocol
     from leyden.lab.plan import read_plan
+    from leyden.lab.records.folder import RecordFolder
     from leyden.lab.report.study import studies
     from leyden.lab.report.text import print_study
-    from leyden.lab.store import Store
 
-    chosen, store = read_plan(plan, workload_kinds()), Store(output)
+    chosen, store = read_plan(plan, workload_kinds()), RecordFolder(output)
     chosen = chosen.model_copy(update={"starts": starts or chosen.starts})
     with bars() as progress:
         claims = run(protocol.compare(chosen, store, progress, retry), "Interrupted. The same command resumes.")

@@ -26,7 +26,7 @@ def record(
     from aiohttp import web
 
     from leyden.client.target import base_url
-    from leyden.lab.recorder import Recorder, application
+    from leyden.lab.workloads.recorder import Recorder, application
 
     upstream = base_url(url)
     try:

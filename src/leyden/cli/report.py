@@ -27,14 +27,14 @@ def report(
 ) -> None:
     """Show records as tables, Markdown, CSV or one HTML page."""
     from leyden.files import write_whole
+    from leyden.lab.records.folder import RecordFolder
     from leyden.lab.report import text
     from leyden.lab.report.study import studies
-    from leyden.lab.store import Store
 
     chosen = form or (_BY_SUFFIX.get(output.suffix.lower()) if output else "table")
     if not chosen:
         raise typer.BadParameter("end it in .html, .md or .csv, or give --format.", param_hint="--output")
-    found = studies(Store(folder))
+    found = studies(RecordFolder(folder))
     if chosen == "html":
         from leyden.lab.report.page import page
 

@@ -21,8 +21,8 @@ from leyden.extract.facts import KINDS, task_for, validate
 from leyden.extract.results import FactRow, Rejection, SectionRow, Summary
 from leyden.extract.tasks import Answer, Decoding, Task
 from leyden.files import spreadsheet_safe, write_whole, writing_whole
-from leyden.lab.metrics import distribution
-from leyden.lab.stalls import outliers
+from leyden.lab.analysis.metrics import distribution
+from leyden.lab.analysis.stalls import outliers
 
 _COLUMNS = ("id", "statement", "kind", "evidence", "source", "line", "page", "start", "end", "section")
 

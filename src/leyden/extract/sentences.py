@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from leyden.extract.results import AXES, Summary
-from leyden.lab.measures import number
+from leyden.lab.analysis.measures import number
 
 _STATES = {
     "cut off": "cut off at the limit of tokens; their whole facts are kept, and a higher --max-tokens gets the rest",

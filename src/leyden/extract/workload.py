@@ -21,11 +21,11 @@ from leyden.extract.judging import quality
 from leyden.extract.results import Judgement, Results, SectionRow
 from leyden.extract.tasks import Decoding
 from leyden.keys import read_key
-from leyden.lab.bench import Bench, RunError
-from leyden.lab.prose import new_id
-from leyden.lab.records import Cell, Request
+from leyden.lab.load.bench import Bench, RunError
+from leyden.lab.load.prose import new_id
+from leyden.lab.records.folder import digest
+from leyden.lab.records.schema import Cell, Request
 from leyden.lab.settings import File, OneOrMore, Tokens
-from leyden.lab.store import digest
 from leyden.lab.workloads import Workload
 
 _VARIABLE = ("max_tokens", "temperature", "thinking", "thinking_budget", "compact", "constrain")

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
+from leyden.lab.analysis.claims import make_claims
+from leyden.lab.analysis.evidence import Evidence
 from leyden.lab.arms import Arm
-from leyden.lab.claims import make_claims
-from leyden.lab.evidence import Evidence
 from leyden.lab.guard import barring
 from leyden.lab.plan import Plan
-from leyden.lab.records import Claim, Configuration, Run, Slot
-from leyden.lab.runs import Runner
-from leyden.lab.store import Store
+from leyden.lab.records.folder import RecordFolder
+from leyden.lab.records.schema import Claim, Configuration, Run, Slot
+from leyden.lab.runs import run_arm
 from leyden.progress import Progress
 
 
@@ -19,7 +19,7 @@ def schedule(arms: Sequence[Arm], starts: int) -> list[tuple[Arm, str, int]]:
     return turns + ([(arms[0], "repeat", starts + 1)] if len(arms) > 1 and starts > 1 else [])
 
 
-async def compare(plan: Plan, store: Store, progress: Progress, retry: bool = False) -> list[Claim]:
+async def compare(plan: Plan, store: RecordFolder, progress: Progress, retry: bool = False) -> list[Claim]:
     """Runs that the store already holds are not made again, unless they went wrong and `retry` is set."""
     for arm in plan.arms:
         arm.check()
@@ -47,8 +47,17 @@ async def compare(plan: Plan, store: Store, progress: Progress, retry: bool = Fa
                 progress.step("hashing its weights" if arm.weights else "preparing")
                 hashes[arm.name] = await arm.weight_hashes()
             guarded = plan.check if role == "guard" else None
-            runner = Runner(arm, store, plan.workloads, guarded, progress, plan.processes, hashes[arm.name])
-            runs.append(run := await runner.run(slot))
+            run = await run_arm(
+                arm,
+                store,
+                plan.workloads,
+                guard_settings=guarded,
+                slot=slot,
+                progress=progress,
+                processes=plan.processes,
+                weight_hashes=hashes[arm.name],
+            )
+            runs.append(run)
             faults = " ".join(f"It fails {item.name}: {item.cause}" for item in barring(run.guard))
             progress.say(f"{what}: {run.cause or faults or 'done'}")
             return run

@@ -13,8 +13,8 @@ from leyden.errors import LeydenError
 from leyden.files import read_lines
 from leyden.lab.arms import Arm
 from leyden.lab.guard import GuardSettings
+from leyden.lab.records.folder import digest
 from leyden.lab.settings import Name, Settings, parse
-from leyden.lab.store import digest
 from leyden.lab.workloads import KINDS, Workload
 
 MOST_PLAN_MIB = 1

@@ -14,17 +14,18 @@ from leyden.client.runtime import Runtime, identify
 from leyden.client.target import is_loopback
 from leyden.errors import LeydenError
 from leyden.lab.arms import Arm, Started
-from leyden.lab.bench import Bench, RunError
 from leyden.lab.guard import GuardSettings, guard
-from leyden.lab.prose import new_id
-from leyden.lab.records import Configuration, Run, Slot
-from leyden.lab.store import Store
+from leyden.lab.load.bench import Bench, RunError
+from leyden.lab.load.prose import new_id
+from leyden.lab.records.folder import RecordFolder
+from leyden.lab.records.schema import Cell, Configuration, Outcome, Run, Slot
 from leyden.lab.workloads import Workload
 from leyden.progress import Progress
 from leyden.runtimes.hardware import hardware, readings
 from leyden.runtimes.process import StartError
 
 _READING_SECONDS = 5
+_DYING_SECONDS = 2
 _COMPILE_CACHES = (".cache/vllm", ".cache/sglang", ".cache/flashinfer", ".triton/cache", ".nv/ComputeCache")
 _CONTAINERS = ("docker", "podman")  # their servers are outside the process tree
 
@@ -32,8 +33,10 @@ _CONTAINERS = ("docker", "podman")  # their servers are outside the process tree
 async def first_token(client: Client, route: str) -> Runtime:
     """Has the server load its model, if it does so on demand, and then asks what it is."""
     await identify(client)
-    body: Json = {"prompt": "Hello"} if route == COMPLETIONS else {"messages": [{"role": "user", "content": "Hello"}]}
-    reply = await client.generate(body | {"max_tokens": 1}, COMPLETIONS if route == COMPLETIONS else CHAT)
+    if route == COMPLETIONS:
+        reply = await client.generate({"prompt": "Hello", "max_tokens": 1}, COMPLETIONS)
+    else:
+        reply = await client.generate({"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}, CHAT)
     if reply.timed_out:
         raise TimeoutError(reply.error)
     if reply.error:
@@ -41,113 +44,141 @@ async def first_token(client: Client, route: str) -> Runtime:
     return await identify(client)
 
 
+async def run_arm(
+    arm: Arm,
+    records: RecordFolder,
+    workloads: Sequence[Workload],
+    *,
+    guard_settings: GuardSettings | None = None,
+    slot: Slot | None = None,
+    progress: Progress | None = None,
+    processes: int | None = None,
+    weight_hashes: dict[str, str] | None = None,
+) -> Run:
+    """Runs the workloads, or with `guard_settings` the guard in their place. A crash or a timeout is a result too."""
+    progress = progress or Progress()
+    return await _ActiveRun(
+        arm, records, workloads, guard_settings, slot, progress, processes, weight_hashes or {}
+    ).run()
+
+
 @dataclass
-class Runner:
+class _ActiveRun:
     arm: Arm
-    store: Store
+    records: RecordFolder
     workloads: Sequence[Workload]
-    guarded: GuardSettings | None = None  # then it runs the guard instead of the workloads
-    progress: Progress = field(default_factory=Progress)
-    processes: int | None = None
-    weights: dict[str, str] = field(default_factory=dict)
-    _found: Json = field(default_factory=dict)
-    _bench: Bench | None = None
+    guard_settings: GuardSettings | None
+    slot: Slot | None
+    progress: Progress
+    processes: int | None
+    weight_hashes: dict[str, str]
+    run_id: str = field(default_factory=new_id)
+    started: datetime = field(default_factory=lambda: datetime.now(UTC))
+    findings: Json = field(default_factory=lambda: {"readings": []})  # fields of the `Run`, as they become known
+    bench: Bench | None = None  # once the server has answered
 
-    async def run(self, slot: Slot | None = None) -> Run:
-        arm, run_id, started = self.arm, new_id(), datetime.now(UTC)
-        found = self._found
-        found["readings"] = []
+    async def run(self) -> Run:
+        arm = self.arm
         if arm.command:
-            found["warm_compile_caches"] = [name for name in _COMPILE_CACHES if any((Path.home() / name).glob("*"))]
+            warm = [name for name in _COMPILE_CACHES if any((Path.home() / name).glob("*"))]
+            self.findings["warm_compile_caches"] = warm
         try:
-            if arm.command and arm.url and "{port}" not in arm.url and await status_of(arm.address(0)):
+            starts_on_fixed_port = arm.command and arm.url and "{port}" not in arm.url
+            if starts_on_fixed_port and await status_of(arm.address(0)):
                 raise RunError(f"Something already answers at {arm.url}, so it is not this arm's server.")
-            async with arm.start(self.store.logs / f"{run_id}.log") as server:
-                await self._watched(server, run_id)
+            async with arm.start(self.records.logs / f"{self.run_id}.log") as server:
+                await self._work_while_alive(server)
         except StartError as error:
-            found |= {"outcome": "crashed", "cause": str(error)}
+            self._note_failure("crashed", str(error))
         except TimeoutError as error:
-            found |= {
-                "outcome": "timed out",
-                "cause": f"It timed out: {str(error) or f'the run took over {arm.timeout:g} s'}.",
-            }
+            reason = str(error) or f"the run took over {arm.timeout:g} s"
+            self._note_failure("timed out", f"It timed out: {reason}.")
         except LeydenError as error:
-            found |= {"outcome": "failed", "cause": str(error)}
+            self._note_failure("failed", str(error))
         except asyncio.CancelledError:
-            if not slot and self._bench and self._bench.cells:  # a comparison makes the run again instead
-                found |= {"outcome": "failed", "cause": "It was interrupted."}
-                self.progress.say(f"What was measured is in {self.store.path(self._save(slot, run_id, started).id)}.")
+            if not self.slot and self._cells:  # a comparison makes the run again instead
+                self._note_failure("failed", "It was interrupted.")
+                self.progress.say(f"What was measured is in {self.records.path(self._save().id)}.")
             raise
-        return self._save(slot, run_id, started)
+        return self._save()
 
-    def _save(self, slot: Slot | None, run_id: str, started: datetime) -> Run:
-        arm, found = self.arm, self._found
-        if "cause" in found:
-            found["cause"] = arm.without_secrets(found["cause"])
+    @property
+    def _cells(self) -> list[Cell]:
+        return self.bench.cells if self.bench else []
+
+    def _note_failure(self, outcome: Outcome, cause: str) -> None:
+        self.findings |= {"outcome": outcome, "cause": self.arm.without_secrets(cause)}
+
+    def _save(self) -> Run:
+        arm = self.arm
         configuration = Configuration(
             **arm.public(),
-            weights=self.weights,
-            runtime=self._bench.runtime if self._bench else None,
+            weights=self.weight_hashes,
+            runtime=self.bench.runtime if self.bench else None,
             hardware=hardware(),
             local=is_loopback(arm.address(1)),
             lab_version=version("leyden"),
         )
         run = Run(
-            configuration=self.store.add(configuration).id,
+            configuration=self.records.add(configuration).id,
             arm=arm.name,
-            slot=slot,
-            started=started,
-            run_id=run_id,
+            slot=self.slot,
+            started=self.started,
+            run_id=self.run_id,
             fresh_process=bool(arm.command),
-            workloads=[] if self.guarded else [workload.record() for workload in self.workloads],
-            cells=self._bench.cells if self._bench else [],
-            **found,
+            workloads=[] if self.guard_settings else [workload.record() for workload in self.workloads],
+            cells=self._cells,
+            **self.findings,
         )
-        return self.store.add(run)
+        return self.records.add(run)
 
-    async def _watched(self, server: Started, run_id: str) -> None:
+    async def _work_while_alive(self, server: Started) -> None:
         """The work ends early if the server does."""
-        program, sampler = server.program, asyncio.create_task(self._take_readings())
-        work = asyncio.create_task(self._work(server, run_id))
-        end = asyncio.create_task(program.ended() if program else asyncio.Event().wait())
+        program = server.program
+        monitor = asyncio.create_task(self._take_readings())
+        work = asyncio.create_task(self._work(server))
+        server_exit = asyncio.create_task(program.ended() if program else asyncio.Event().wait())
         try:
             async with asyncio.timeout(self.arm.timeout):
-                await asyncio.wait([work, end], return_when=asyncio.FIRST_COMPLETED)
-            troubled = not work.done() or work.exception() or (self._bench and self._any_errors(self._bench))
-            if program and troubled and (await asyncio.wait([end], timeout=2))[0]:  # its requests fail before it exits
-                raise StartError(program.cause())
+                await asyncio.wait([work, server_exit], return_when=asyncio.FIRST_COMPLETED)
+            if program and (not work.done() or work.exception() or self._saw_server_errors()):
+                # The requests of a dying server fail a moment before it exits.
+                await asyncio.wait([server_exit], timeout=_DYING_SECONDS)
+                if server_exit.done():
+                    raise StartError(program.cause())
             work.result()
         finally:
-            for task in (work, end, sampler):
+            for task in (work, server_exit, monitor):
                 task.cancel()
-            await asyncio.gather(work, end, sampler, return_exceptions=True)
+            await asyncio.gather(work, server_exit, monitor, return_exceptions=True)
             if program and program.name not in _CONTAINERS:
                 program.note_memory()
-                self._found["peak_ram_bytes"] = program.peak_bytes or None
-                self._found["peak_private_bytes"] = program.peak_private_bytes or None
+                self.findings["peak_ram_bytes"] = program.peak_bytes or None
+                self.findings["peak_private_bytes"] = program.peak_private_bytes or None
 
-    def _any_errors(self, bench: Bench) -> bool:
-        failed = any(request.error for cell in bench.cells for request in cell.requests)
-        return failed or any(item.blames == "server" for item in self._found.get("guard", ()))
+    def _saw_server_errors(self) -> bool:
+        failed = any(request.error for cell in self._cells for request in cell.requests)
+        return failed or any(item.blames == "server" for item in self.findings.get("guard", ()))
 
     async def _take_readings(self) -> None:
         start = time.monotonic()
         while values := await asyncio.to_thread(readings):
-            self._found["readings"].append({"at_s": round(time.monotonic() - start, 1)} | values)
+            self.findings["readings"].append({"at_s": round(time.monotonic() - start, 1)} | values)
             await asyncio.sleep(_READING_SECONDS)
 
-    async def _work(self, server: Started, run_id: str) -> None:
+    async def _work(self, server: Started) -> None:
         if server.program:
             self.progress.step("starting")
             await self.arm.ready(server)
         async with Client(self.arm.target(server.url)) as client:  # by now the server has made its key
             runtime = await first_token(client, self.workloads[0].route)
             if server.program:
-                self._found["cold_start_s"] = round(time.monotonic() - server.program.started, 3)
-            bench = self._bench = Bench(client, runtime, self.store.logs, self.progress, self.processes, run_id)
-            if self.guarded:
+                self.findings["cold_start_s"] = round(time.monotonic() - server.program.started, 3)
+            self.bench = Bench(client, runtime, self.records.logs, self.progress, self.processes, self.run_id)
+            if self.guard_settings:
                 deepest = max(workload.longest_prompt() for workload in self.workloads)
-                self._found["guard"] = await guard(client, runtime, self.guarded, self.progress, deepest)
-            for workload in () if self.guarded else self.workloads:
-                await workload.run(bench)
-            self._found["version_after"] = (await identify(client)).version
+                self.findings["guard"] = await guard(client, runtime, self.guard_settings, self.progress, deepest)
+            else:
+                for workload in self.workloads:
+                    await workload.run(self.bench)
+            self.findings["version_after"] = (await identify(client)).version

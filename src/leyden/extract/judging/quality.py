@@ -13,7 +13,7 @@ import numpy as np
 from leyden.errors import LeydenError
 from leyden.extract.results import AXES, FactRow, Judgement
 from leyden.files import read_lines
-from leyden.lab.statistics import t95
+from leyden.lab.analysis.statistics import t95
 
 RESAMPLES, LEAST_SECTIONS = 4000, 5
 _WORDS = dict.fromkeys(("true", "yes", "y", "1", "1.0"), True) | dict.fromkeys(("false", "no", "n", "0", "0.0"), False)

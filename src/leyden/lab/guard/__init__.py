@@ -9,7 +9,7 @@ from leyden.lab.guard import basics
 from leyden.lab.guard.caching import Repeats
 from leyden.lab.guard.depths import Ladder
 from leyden.lab.guard.subject import Failed, GuardSettings, ItemName, Passed, Subject, Unsupported
-from leyden.lab.records import Item
+from leyden.lab.records.schema import Item
 from leyden.progress import Progress
 
 __all__ = ["ITEMS", "GuardSettings", "barring", "guard"]

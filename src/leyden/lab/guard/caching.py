@@ -8,7 +8,7 @@ from itertools import zip_longest
 from leyden.client.reply import CHAT, Json, Reply
 from leyden.lab.guard.depths import Ladder
 from leyden.lab.guard.subject import Failed, Passed, Subject, Unsupported, quoted, require
-from leyden.lab.prose import ask, new_id
+from leyden.lab.load.prose import ask, new_id
 
 _LONGEST = 4608  # over two of the largest blocks that vLLM has been seen to give a hybrid model
 _REPLY_TOKENS, _NEIGHBOURS = 32, 4

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from leyden.client.reply import CHAT, Reply
 from leyden.lab.guard.subject import WEAK_MODEL, Failed, Passed, Subject, Unsupported, quoted, require, user
-from leyden.lab.prose import Prose, Text, new_id
+from leyden.lab.load.prose import Prose, Text, new_id
 
 _FIRST, _GROWTH, _DEEPEST = 512, 4, 1 << 20
 _OWN_TOKENS, _SLACK = 40, 32  # of the needle and its question; and for their differing among tokenizers

@@ -12,12 +12,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from leyden.lab.measures import DECODE, PREFILL, TTFT, TTFT_TAIL, Measure, number
-from leyden.lab.records import Cell, Request, Run
+from leyden.lab.analysis.measures import DECODE, PREFILL, TTFT, TTFT_TAIL, Measure, number
+from leyden.lab.analysis.stalls import stalls
+from leyden.lab.records.schema import Cell, Request, Run
 from leyden.lab.report.study import Study
 from leyden.lab.report.tables import place
 from leyden.lab.report.text import printable
-from leyden.lab.stalls import stalls
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")  # safe for the colour-blind
 _MARKERS = "osD^v"

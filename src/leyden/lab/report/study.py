@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from statistics import median
 
 from leyden.errors import LeydenError
-from leyden.lab.evidence import Evidence
-from leyden.lab.measures import DECODE, REQUEST_TIME, THROUGHPUT, Measure
-from leyden.lab.metrics import Point, pareto_front
-from leyden.lab.records import Cell, Claim, Configuration, Run
-from leyden.lab.store import Store
+from leyden.lab.analysis.evidence import Evidence
+from leyden.lab.analysis.measures import DECODE, REQUEST_TIME, THROUGHPUT, Measure
+from leyden.lab.analysis.metrics import Point, pareto_front
+from leyden.lab.records.folder import RecordFolder
+from leyden.lab.records.schema import Cell, Claim, Configuration, Run
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def alone(runs: Sequence[Run], configurations: dict[str, Configuration]) -> Stud
     return Study("runs", "Single runs", Evidence(named, configurations), compared=False)
 
 
-def studies(store: Store) -> list[Study]:
+def studies(store: RecordFolder) -> list[Study]:
     """The latest first. Of a comparison's claims, only those count that cite all of its runs."""
     if not store.folder.is_dir():
         raise LeydenError(f"There is no folder {store.folder}.")

@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from leyden.lab.claims import of_a_start
-from leyden.lab.measures import (
+from leyden.lab.analysis.claims import of_a_start
+from leyden.lab.analysis.measures import (
     CACHE_HIT,
     DECODE,
     DURATION,
@@ -20,11 +20,11 @@ from leyden.lab.measures import (
     measure_called,
     number,
 )
-from leyden.lab.metrics import WEAK_BELOW, warnings
-from leyden.lab.records import Claim, Item, Run
+from leyden.lab.analysis.metrics import WEAK_BELOW, warnings
+from leyden.lab.analysis.stalls import period_s, stalls
+from leyden.lab.analysis.statistics import MOST_SCATTER
+from leyden.lab.records.schema import Claim, Item, Run
 from leyden.lab.report.study import Study
-from leyden.lab.stalls import period_s, stalls
-from leyden.lab.statistics import MOST_SCATTER
 
 _BEST_HIT = Measure("best_cache_hit", "best hit", "%")
 _FIGURES = (TTFT, TTFT_TAIL, PREFILL, DECODE, THROUGHPUT, CACHE_HIT, _BEST_HIT)

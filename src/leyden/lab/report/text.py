@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from leyden.files import spreadsheet_safe
-from leyden.lab.claims import of_a_start
+from leyden.lab.analysis.claims import of_a_start
 from leyden.lab.report.study import Study
 from leyden.lab.report.tables import Table, caveats, tables
 

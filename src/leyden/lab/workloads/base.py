@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 from pydantic import Field, model_validator
 
 from leyden.client.reply import CHAT, Json
-from leyden.lab.bench import Bench
-from leyden.lab.records import Cell
+from leyden.lab.load.bench import Bench
+from leyden.lab.records.schema import Cell
 from leyden.lab.settings import Name, Settings
 
 WARM_UP_TOKENS = 16

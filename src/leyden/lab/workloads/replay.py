@@ -8,9 +8,9 @@ from typing import ClassVar
 from pydantic import Field
 
 from leyden.client.reply import CHAT, Json
-from leyden.lab.bench import Bench
-from leyden.lab.driver import Call, Session
-from leyden.lab.prose import Prose, new_id
+from leyden.lab.load.bench import Bench
+from leyden.lab.load.driver import Call, Session
+from leyden.lab.load.prose import Prose, new_id
 from leyden.lab.settings import Tokens
 from leyden.lab.workloads.base import WARM_UP_TOKENS, Workload
 

@@ -8,9 +8,9 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field, field_validator
 
 from leyden.client.reply import CHAT, COMPLETIONS, Json
-from leyden.lab.bench import Bench
-from leyden.lab.driver import Call, Session
-from leyden.lab.prose import Prose, Text, ask, new_id
+from leyden.lab.load.bench import Bench
+from leyden.lab.load.driver import Call, Session
+from leyden.lab.load.prose import Prose, Text, ask, new_id
 from leyden.lab.settings import OneOrMore, Tokens
 from leyden.lab.workloads.base import WARM_UP_TOKENS, Workload
 

@@ -14,7 +14,7 @@ from pydantic import Field
 from leyden.client.reply import Json, dig
 from leyden.client.target import base_url
 from leyden.errors import LeydenError
-from leyden.lab.bench import Bench, RunError
+from leyden.lab.load.bench import Bench, RunError
 from leyden.lab.settings import Name, OneOrMore, Tokens
 from leyden.lab.workloads.base import Workload
 from leyden.runtimes.process import running

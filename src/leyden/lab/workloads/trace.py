@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from leyden.client.reply import CHAT, COMPLETIONS, RESPONSES, Json
-from leyden.lab.bench import Bench
-from leyden.lab.driver import Call, Session
-from leyden.lab.mooncake import BLOCK_TOKENS, Line, read_trace
-from leyden.lab.prose import Prose, ask, new_id
+from leyden.lab.load.bench import Bench
+from leyden.lab.load.driver import Call, Session
+from leyden.lab.load.prose import Prose, ask, new_id
+from leyden.lab.records.folder import digest
 from leyden.lab.settings import File, Tokens
-from leyden.lab.store import digest
 from leyden.lab.workloads.base import WARM_UP_TOKENS, Workload
+from leyden.lab.workloads.mooncake import BLOCK_TOKENS, Line, read_trace
 
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 

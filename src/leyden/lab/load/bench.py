@@ -12,12 +12,12 @@ from leyden.client.http import Client
 from leyden.client.reply import Json
 from leyden.client.runtime import Runtime, counters
 from leyden.errors import LeydenError
-from leyden.lab.driver import Exchange, Session, Traffic, drive
-from leyden.lab.metrics import distribution
-from leyden.lab.prose import new_id
-from leyden.lab.records import Cell, Request
-from leyden.lab.reuse import Reuse
-from leyden.lab.shards import drive_in_shards
+from leyden.lab.analysis.metrics import distribution
+from leyden.lab.load.driver import Exchange, Session, Traffic, drive
+from leyden.lab.load.prose import new_id
+from leyden.lab.load.reuse import Reuse
+from leyden.lab.load.shards import drive_in_shards
+from leyden.lab.records.schema import Cell, Request
 from leyden.progress import Progress
 
 _MOST_BUSY, _LEAST_PAUSE_SECONDS = 0.6, 0.025

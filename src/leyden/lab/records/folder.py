@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from leyden.errors import LeydenError
 from leyden.files import read_lines, write_whole
-from leyden.lab.records import Record
+from leyden.lab.records.schema import Record
 
 FORMAT, VERSION = "leyden-lab", 1
 MOST_RECORD_MIB = 1024
@@ -38,7 +38,7 @@ def _layout(value: Any, indent: str = "", name: str = "") -> str:
     return json.dumps(value)
 
 
-class Store:
+class RecordFolder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.expanduser()
         self.logs = self.folder / "logs"

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Literal
 
-from leyden.lab.measures import Measure
-from leyden.lab.records import Contrast, Standing
-from leyden.lab.statistics import MOST_SCATTER, decisive, paired, variation
+from leyden.lab.analysis.measures import Measure
+from leyden.lab.analysis.statistics import MOST_SCATTER, decisive, paired, variation
+from leyden.lab.records.schema import Contrast, Standing
 
 LEAST_TASKS = 5
 

@@ -5,9 +5,9 @@ from datetime import datetime, timedelta
 from itertools import pairwise
 from statistics import median
 
-from leyden.lab.metrics import answered
-from leyden.lab.records import Cell
-from leyden.lab.statistics import variation
+from leyden.lab.analysis.metrics import answered
+from leyden.lab.analysis.statistics import variation
+from leyden.lab.records.schema import Cell
 
 TIMES_USUAL, LEAST_EXCESS_MS = 4, 50
 

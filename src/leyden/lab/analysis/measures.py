@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from leyden.lab.records import Cell
+from leyden.lab.records.schema import Cell
 
 
 def number(value: float | None) -> str:

@@ -4,9 +4,9 @@ import random
 import pytest
 from scipy import stats
 
-from leyden.lab.measures import CACHE_HIT, DECODE, TTFT, measure_called
-from leyden.lab.statistics import t95
-from leyden.lab.verdicts import judge
+from leyden.lab.analysis.measures import CACHE_HIT, DECODE, TTFT, measure_called
+from leyden.lab.analysis.statistics import t95
+from leyden.lab.analysis.verdicts import judge
 
 TRIALS = 2000
 

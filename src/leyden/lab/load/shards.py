@@ -10,7 +10,7 @@ from typing import Any
 from leyden.client.http import Client
 from leyden.client.target import Target
 from leyden.errors import LeydenError
-from leyden.lab.driver import Session, Traffic, drive
+from leyden.lab.load.driver import Session, Traffic, drive
 
 _LEAD_SECONDS = 0.05
 

@@ -7,8 +7,8 @@ from itertools import pairwise
 from statistics import fmean, median
 from typing import Any
 
-from leyden.lab.records import Cell, Request
-from leyden.lab.statistics import percentile
+from leyden.lab.analysis.statistics import percentile
+from leyden.lab.records.schema import Cell, Request
 
 WEAK_BELOW = 100  # samples, for a p99
 MOST_LAG_MS = 5

@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
+from leyden.lab.analysis.metrics import Point, distribution, early_and_late, pareto_front, summary, warnings
+from leyden.lab.analysis.stalls import period_s, stalls
 from leyden.lab.arms import Arm
-from leyden.lab.metrics import Point, distribution, early_and_late, pareto_front, summary, warnings
-from leyden.lab.records import Cell, Request
-from leyden.lab.runs import Runner
-from leyden.lab.stalls import period_s, stalls
-from leyden.lab.store import Store
+from leyden.lab.records.folder import RecordFolder
+from leyden.lab.records.schema import Cell, Request
+from leyden.lab.runs import run_arm
 from leyden.lab.workloads import Depth, Rate, Replay, Sweep
 from tests.lab.mock import Mock
 from tests.lab.virtual import serving
@@ -137,7 +137,7 @@ def test_processes_share_a_cell(tmp_path):
     async def main():
         async with serving(mock.application()) as url:
             sweep = Sweep(concurrency=5, waves=2, warmup=0, **SMALL)
-            return await Runner(Arm(name="a", url=url), Store(tmp_path), [sweep], processes=2).run()
+            return await run_arm(Arm(name="a", url=url), RecordFolder(tmp_path), [sweep], processes=2)
 
     (cell,) = asyncio.run(main()).cells
     assert (cell.processes, mock.most_running, sorted(r.session for r in cell.requests)) == (2, 5, list(range(10)))

@@ -7,16 +7,16 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
-from leyden.lab.claims import make_claims
+from leyden.lab.analysis.claims import make_claims
+from leyden.lab.records.folder import RecordFolder
 from leyden.lab.report.study import studies
-from leyden.lab.store import Store
 from leyden.lab.workloads import Depth, Rate, Sweep
 from tests.lab.mock import Mock
 from tests.lab.test_compare import BASE, REPLAY, compared
 from tests.running import invoke
 
 HOSTILE = "=<img src=x onerror=alert(1)>|$\\x$ [red]\x1b[2J日本"
-STORED = Path(__file__).parent / "version-1"
+STORED = Path(__file__).parents[1] / "version-1"
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +82,7 @@ def test_the_page_in_a_browser(folder, tmp_path, browser):
 
 
 def test_records_of_version_1_open_whole(tmp_path):
-    (study,) = studies(Store(shutil.copytree(STORED, tmp_path / "lab")))
+    (study,) = studies(RecordFolder(shutil.copytree(STORED, tmp_path / "lab")))
     for record in (*study.evidence.runs, *study.evidence.configurations.values(), *study.claims):
         stored = json.loads((STORED / f"{record.id}.json").read_text())
         assert record.model_dump(mode="json", exclude_unset=True) | {"format": "leyden-lab", "version": 1} == stored

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean, median
 from typing import Any
 
-from leyden.lab.evidence import Evidence
-from leyden.lab.measures import OF_A_START, REQUEST_TIME, Measure, measures_of
-from leyden.lab.metrics import early_and_late
-from leyden.lab.recommendation import recommend
-from leyden.lab.records import Claim, Run
-from leyden.lab.statistics import MOST_SCATTER
-from leyden.lab.verdicts import Verdict, change, judge
+from leyden.lab.analysis.evidence import Evidence
+from leyden.lab.analysis.measures import OF_A_START, REQUEST_TIME, Measure, measures_of
+from leyden.lab.analysis.metrics import early_and_late
+from leyden.lab.analysis.recommendation import recommend
+from leyden.lab.analysis.statistics import MOST_SCATTER
+from leyden.lab.analysis.verdicts import Verdict, change, judge
+from leyden.lab.records.schema import Claim, Run
 
 START = "start"  # stands for the workload and the cell in claims about starting
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal
 
-from leyden.lab.evidence import Evidence
-from leyden.lab.measures import REQUEST_TIME, number
-from leyden.lab.records import Cell, Run
-from leyden.lab.verdicts import Verdict, change, judge
+from leyden.lab.analysis.evidence import Evidence
+from leyden.lab.analysis.measures import REQUEST_TIME, number
+from leyden.lab.analysis.verdicts import Verdict, change, judge
+from leyden.lab.records.schema import Cell, Run
 
 Decider = Literal["prefill", "decode", "cache"]
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from leyden.lab.analysis.metrics import answered, summary, warnings
 from leyden.lab.guard import ITEMS, barring
-from leyden.lab.metrics import answered, summary, warnings
-from leyden.lab.records import Cell, Configuration, Run
+from leyden.lab.records.schema import Cell, Configuration, Run
 
 LEAST_STARTS = 3
 _MOST_LENGTH_GAP = 0.05

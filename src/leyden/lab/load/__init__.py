@@ -1,0 +1,1 @@
+"""Sends the requests of a workload to a server, and times them."""

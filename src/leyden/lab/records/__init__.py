@@ -1,0 +1,1 @@
+"""What the lab stores, and the folder that holds it."""
