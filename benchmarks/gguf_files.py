@@ -19,7 +19,7 @@ from benchmarks.materials import SHARED, SMOLLM, Materials
 from leyden.backends.base import Segment
 from leyden.chat.conversation import Conversation
 from leyden.chat.prompting.prompts import Prompter
-from leyden.checkpoint.gguf.parts import read_header
+from leyden.checkpoint.gguf.discovery import read_header
 from leyden.checkpoint.tokenizer import Tokenizer
 from leyden.engine.loading import LoadedModel, find_model
 from leyden.engine.types import EngineOptions

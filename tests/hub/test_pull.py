@@ -16,7 +16,7 @@ from leyden.hub import download, receipts
 from leyden.hub import remote_gguf as remote
 from leyden.hub.sources import Source, pins
 from tests.checkpoint import ggufs
-from tests.checkpoint.test_gguf import IQ4_XS, apart
+from tests.checkpoint.gguf.test_model import IQ4_XS, apart
 from tests.hub.mock_hub import hub_of
 from tests.running import invoke
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from leyden.checkpoint.config import Config
-from leyden.checkpoint.gguf.parts import gguf_file, read_header
+from leyden.checkpoint.gguf.discovery import gguf_file, read_header
 from leyden.checkpoint.gguf.vocabulary import Vocabulary
 
 _IN_A_GGUF = {

@@ -12,7 +12,7 @@ import tokenizers
 
 from leyden.checkpoint.config import Config
 from leyden.checkpoint.files import read_text
-from leyden.checkpoint.gguf.parts import gguf_file, read_header
+from leyden.checkpoint.gguf.discovery import gguf_file, read_header
 from leyden.checkpoint.gguf.vocabulary import Vocabulary
 from leyden.errors import CheckpointError
 

@@ -13,8 +13,8 @@ import numpy as np
 from leyden.checkpoint.config import Config
 from leyden.checkpoint.files import opened, read_text
 from leyden.checkpoint.formats import NVFP4_BLOCK, PLAIN, Floats, Format, Weight, widen
+from leyden.checkpoint.gguf.discovery import gguf_file
 from leyden.checkpoint.gguf.model import SCALE, Gguf
-from leyden.checkpoint.gguf.parts import gguf_file
 from leyden.checkpoint.safetensors import StoredTensor, map_file, matrices_in, weight_files
 from leyden.errors import CheckpointError
 

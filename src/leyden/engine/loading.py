@@ -9,11 +9,11 @@ from leyden.backends import machine
 from leyden.backends.base import ARITHMETIC_VERSION, Backend, Batch, Tensor
 from leyden.backends.cpu.backend import CpuBackend
 from leyden.backends.reference import ReferenceBackend
+from leyden.checkpoint.sizes import Sizes
 from leyden.checkpoint.weights import Weights, read_config
 from leyden.engine.types import EngineInfo, EngineOptions
 from leyden.errors import LeydenError
 from leyden.hub.locate import Reference
-from leyden.hub.sizes import Sizes
 from leyden.models import architecture, memory, shape_of
 from leyden.models.base import ModelState
 

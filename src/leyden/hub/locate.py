@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from leyden.checkpoint import sizes
 from leyden.checkpoint.config import Config
+from leyden.checkpoint.gguf.discovery import gguf_file, named_like
 from leyden.checkpoint.gguf.model import Gguf
-from leyden.checkpoint.gguf.parts import gguf_file, named_like
+from leyden.checkpoint.sizes import Sizes
 from leyden.errors import CheckpointError
 from leyden.hub import manifest as hub
 from leyden.hub import remote_gguf as remote
-from leyden.hub import sizes
+from leyden.hub import remote_safetensors
 from leyden.hub.download import Download
 from leyden.hub.receipts import Advance, Receipt, adopt, receipt_of, receipts, repository_folder
-from leyden.hub.sizes import Sizes
 from leyden.hub.sources import Source, pins
 
 
@@ -114,7 +115,7 @@ class Reference:
                     return None, Sizes(Receipt(self.manifest).bytes)
                 return None, Sizes(sum(path.stat().st_size for path in named_like(self.path) if path.exists()))
         if self.source and self.manifest and not self.receipt:
-            return sizes.on_the_hub(self.manifest)
+            return remote_safetensors.config_and_sizes(self.manifest)
         config = Config.read((folder := self.fetch()) / "config.json")
         return config, sizes.on_disk(folder, config)
 

@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from leyden.checkpoint.files import parse_object
-from leyden.checkpoint.gguf.parts import is_companion, is_predictor, nearest_first, predictor_folders
+from leyden.checkpoint.gguf.discovery import is_companion, is_predictor, nearest_first, predictor_folders
 from leyden.checkpoint.safetensors import INDEX, SINGLE
 from leyden.errors import CheckpointError
 from leyden.hub.sources import Source

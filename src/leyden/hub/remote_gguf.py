@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from leyden.checkpoint.gguf.discovery import is_predictor
 from leyden.checkpoint.gguf.header import CutShortError, Header, parse
 from leyden.checkpoint.gguf.model import Gguf
-from leyden.checkpoint.gguf.parts import is_predictor
 from leyden.hub.manifest import Entry, Manifest, read_from, speaking_to_the_hub
 
 _FIRST_BYTES, _MOST_BYTES = 1 << 20, 1 << 27

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from leyden.backends.base import PAGE_TOKENS, SMALL_STEP_TOKENS
 from leyden.checkpoint.config import Config
+from leyden.checkpoint.sizes import Sizes
 from leyden.errors import LeydenError
-from leyden.hub.sizes import Sizes
 from leyden.models.base import StateLayout, head_dim
 
 LEAST_STATE_BYTES = 1 << 30  # when the weights do not fit, and are paged in as they are used

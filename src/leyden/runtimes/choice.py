@@ -8,10 +8,10 @@ from pathlib import Path
 
 from leyden.backends import machine
 from leyden.checkpoint.config import Config
+from leyden.checkpoint.sizes import Sizes
 from leyden.errors import LeydenError
 from leyden.hub.locate import Reference
 from leyden.hub.manifest import HubError
-from leyden.hub.sizes import Sizes
 from leyden.hub.sources import pins
 from leyden.models import architecture
 from leyden.runtimes import devices, docker

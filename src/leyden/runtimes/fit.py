@@ -4,8 +4,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from leyden.checkpoint.config import Config
+from leyden.checkpoint.sizes import Sizes
 from leyden.errors import CheckpointError, LeydenError
-from leyden.hub.sizes import Sizes
 from leyden.models import memory, shape_of
 from leyden.models.memory import Shape
 from leyden.runtimes.devices import Device

@@ -16,15 +16,15 @@ from leyden.errors import LeydenError
 from leyden.server.access import Access
 from leyden.server.errors import Fault
 from leyden.server.fields import Fields, parse_body, read_body
-from leyden.server.protocols.chat_completions import ChatFields, chat
-from leyden.server.protocols.completions import CompletionFields, complete
-from leyden.server.protocols.messages import count_tokens, create_message
-from leyden.server.protocols.messages_request import MessageFields
+from leyden.server.protocols.completions.chat import ChatFields, chat
+from leyden.server.protocols.completions.text import CompletionFields, complete
+from leyden.server.protocols.messages.request import MessageFields
+from leyden.server.protocols.messages.route import count_tokens, create_message
 from leyden.server.protocols.models import card, listing
-from leyden.server.protocols.responses import respond
-from leyden.server.protocols.responses_request import ResponseFields
+from leyden.server.protocols.responses.request import ResponseFields
+from leyden.server.protocols.responses.route import respond
 from leyden.server.protocols.tokenize import DetokenizeFields, TokenizeFields, detokenize, tokenize
-from leyden.server.service import Service
+from leyden.server.served_model import Service
 from leyden.server.transport import Json, json_response
 
 _POSTS: dict[str, tuple[type[Fields], Callable[[Service, Any], Response]]] = {

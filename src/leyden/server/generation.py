@@ -16,7 +16,7 @@ from leyden.chat.prompting.prompts import Prompt
 from leyden.engine.types import Request, Sampling, Start
 from leyden.errors import LeydenError
 from leyden.server.fields import GenerationFields
-from leyden.server.service import Service
+from leyden.server.served_model import Service
 from leyden.server.transport import Events, Eventual, Json
 
 KEEP_ALIVE_SECONDS = 2

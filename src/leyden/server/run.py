@@ -17,7 +17,7 @@ from leyden.engine.types import EngineOptions
 from leyden.errors import EngineError, LeydenError
 from leyden.server.access import Access
 from leyden.server.app import create_app
-from leyden.server.service import Service
+from leyden.server.served_model import Service
 
 DRAIN_SECONDS = 60
 log = logging.getLogger(__name__)

@@ -10,9 +10,9 @@ import numpy as np
 
 from leyden.checkpoint.config import Config
 from leyden.checkpoint.formats import PLAIN, Floats, widen
+from leyden.checkpoint.gguf.discovery import nearest_first, predictor_folders, read_header, read_parts
 from leyden.checkpoint.gguf.header import READABLE, Extent, Header
 from leyden.checkpoint.gguf.names import SCALES, translate
-from leyden.checkpoint.gguf.parts import nearest_first, predictor_folders, read_header, read_parts
 from leyden.checkpoint.gguf.settings import Settings
 from leyden.checkpoint.gguf.vocabulary import Vocabulary
 from leyden.checkpoint.safetensors import StoredTensor

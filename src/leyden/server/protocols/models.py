@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from leyden.server.service import ANY_MODEL, Service
+from leyden.server.served_model import ANY_MODEL, Service
 from leyden.server.transport import Json
 
 # Codex puts this in place of its own system prompt.

@@ -6,8 +6,8 @@ from pydantic import Field
 from leyden.chat.prompting.prompts import MOST_TOKENS
 from leyden.errors import RequestError
 from leyden.server.fields import Fields, Many
-from leyden.server.protocols.chat_request import ConversationFields
-from leyden.server.service import Service
+from leyden.server.protocols.completions.chat_request import ConversationFields
+from leyden.server.served_model import Service
 from leyden.server.transport import Json, json_response
 
 

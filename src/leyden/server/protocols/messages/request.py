@@ -10,7 +10,7 @@ from leyden.chat.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation, flat
 from leyden.errors import RequestError
 from leyden.server.fields import Effort, GenerationFields, Many, Part, Stops, ThinkingFields, Unsupported
 from leyden.server.protocols.formats import Format, StructureFields
-from leyden.server.protocols.responses_request import skip_hosted
+from leyden.server.protocols.hosted_tools import skip_hosted
 from leyden.server.transport import Json
 
 _SIGNED = "leyden:"

@@ -1,9 +1,8 @@
 """A request to /v1/responses, translated into a conversation. The model knows only plain functions."""
 
-import logging
 from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
@@ -12,16 +11,10 @@ from leyden.chat.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation, flat
 from leyden.errors import RequestError
 from leyden.server.fields import Effort, GenerationFields, Many, Part, ThinkingFields, Unsupported
 from leyden.server.protocols.formats import Format, StructureFields
+from leyden.server.protocols.hosted_tools import skip_hosted
 from leyden.server.transport import Json
 
-log = logging.getLogger(__name__)
 _RAW_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
-
-
-@lru_cache(64)
-def skip_hosted(kind: str) -> None:
-    """Warns once for each kind."""
-    log.warning("Tools of the type %r run on their vendor's servers; the model is not offered them", kind[:80])
 
 
 class _InputFormat(Part):

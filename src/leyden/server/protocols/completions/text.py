@@ -10,8 +10,8 @@ from leyden.chat.parsing.reply import Delta
 from leyden.errors import RequestError
 from leyden.server.fields import MAX_REPLIES, Unsupported
 from leyden.server.generation import Generation, Run, Step
-from leyden.server.protocols.chunks import ChoiceFields, ChoiceWriter
-from leyden.server.service import Service, new_id
+from leyden.server.protocols.completions.choices import ChoiceFields, ChoiceWriter
+from leyden.server.served_model import Service, new_id
 from leyden.server.transport import Json
 
 

@@ -8,8 +8,8 @@ from leyden.chat.parsing.events import Arguments, CallEnd, CallStart, Event, Rea
 from leyden.errors import LeydenError
 from leyden.server.errors import Fault
 from leyden.server.generation import Generation, Step
-from leyden.server.protocols.messages_request import MessageFields, signature
-from leyden.server.service import Service, new_id
+from leyden.server.protocols.messages.request import MessageFields, signature
+from leyden.server.served_model import Service, new_id
 from leyden.server.transport import Json, json_response
 
 _THINKING, _TEXT = {"type": "thinking", "thinking": "", "signature": ""}, {"type": "text", "text": ""}

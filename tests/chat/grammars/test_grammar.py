@@ -12,7 +12,7 @@ from leyden.chat.conversation import Conversation
 from leyden.chat.grammars.reply import reply_grammar
 from leyden.chat.grammars.structure import FORMATS
 from leyden.errors import RequestError
-from tests.chat.test_parser import parse
+from tests.chat.parsing.test_parser import parse
 
 BYTES = LLTokenizer("byte")
 LURES = ["\n</parameter>\n", "</parameter>", "<parameter=a>", "</function>\n</tool_call>", '"', "}", "]", "\n", "None"]

@@ -14,9 +14,9 @@ from leyden.engine.types import MAX_TOP_LOGPROBS
 from leyden.errors import RequestError
 from leyden.server.fields import Unsupported
 from leyden.server.generation import Generation, Run, Step
-from leyden.server.protocols.chat_request import ConversationFields
-from leyden.server.protocols.chunks import ChoiceFields, ChoiceWriter
-from leyden.server.service import Service, new_id
+from leyden.server.protocols.completions.chat_request import ConversationFields
+from leyden.server.protocols.completions.choices import ChoiceFields, ChoiceWriter
+from leyden.server.served_model import Service, new_id
 from leyden.server.transport import Json
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from leyden.chat.call_forms import JSON
 from leyden.chat.parsing.events import Arguments, CallEnd, CallStart, Reasoning, Text
-from tests.chat.test_parser import called, events_of, parse, splits, texts, values
+from tests.chat.parsing.test_parser import called, events_of, parse, splits, texts, values
 
 
 def call(value, **options):

@@ -9,8 +9,8 @@ from leyden.chat.parsing.events import Arguments, CallEnd, CallStart, Event, Rea
 from leyden.errors import LeydenError
 from leyden.server.errors import Fault
 from leyden.server.generation import Generation, Step
-from leyden.server.protocols.responses_request import ResponseFields
-from leyden.server.service import Service, new_id
+from leyden.server.protocols.responses.request import ResponseFields
+from leyden.server.served_model import Service, new_id
 from leyden.server.transport import Json
 
 # For each type of item: the name of its events, and the field that they fill.

@@ -1,0 +1,1 @@
+"""OpenAI's completions, of a text and of a chat."""
