@@ -10,7 +10,8 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 nanobind_add_module(_kernels NOMINSIZE
-  csrc/bindings.cpp csrc/pool.cpp csrc/tiers/select.cpp csrc/tiers/portable.cpp)
+  csrc/runtime/bindings.cpp csrc/runtime/mapping_guard.cpp csrc/runtime/pool.cpp
+  csrc/tiers/select.cpp csrc/tiers/portable.cpp)
 if(LEYDEN_CHECKED OR CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(_kernels PRIVATE csrc/tiers/avx2.cpp csrc/tiers/avx512.cpp)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")

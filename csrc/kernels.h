@@ -1,12 +1,12 @@
-// What a kernel tier offers. The contracts are those of src/leyden/backends/cpu/backend.py.
-// Kernels trust their arguments: bindings.cpp has checked every shape and index.
+// What a kernel tier offers. The contracts are those of src/leyden/backends/base.py.
+// Kernels trust their arguments: runtime/bindings.cpp has checked every shape and index.
 #pragma once
 
 #include <cstdint>
 #include <span>
 #include <vector>
 
-#include "pool.h"
+#include "runtime/pool.h"
 
 namespace leyden {
 

@@ -88,7 +88,7 @@ LEYDEN_INLINE F from_f16(U h) {
 
 }  // namespace
 
-#include "ops/all.h"
+#include "tiers/all.h"
 
 }  // namespace leyden::avx2
 LEYDEN_TARGET_END

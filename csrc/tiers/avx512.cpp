@@ -84,7 +84,7 @@ LEYDEN_INLINE F from_f16(U h) { return (F)_mm512_cvtph_ps(_mm512_cvtepi32_epi16(
 
 }  // namespace
 
-#include "ops/all.h"
+#include "tiers/all.h"
 
 }  // namespace leyden::avx512
 LEYDEN_TARGET_END

@@ -80,7 +80,7 @@ LEYDEN_INLINE F from_f16(U h) { return (F)vcvt_f32_f16((float16x4_t)vmovn_u32((u
 
 }  // namespace
 
-#include "ops/all.h"
+#include "tiers/all.h"
 
 }  // namespace leyden::neon
 LEYDEN_TARGET_END

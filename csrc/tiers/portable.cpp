@@ -114,6 +114,6 @@ LEYDEN_INLINE U dot_signed(U sums, U w, U x) {
 
 }  // namespace
 
-#include "ops/all.h"
+#include "tiers/all.h"
 
 }  // namespace leyden::portable

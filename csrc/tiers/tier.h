@@ -1,5 +1,5 @@
 // The start of every tier's file. A tier defines its vector types and a few primitives, then includes
-// ops/all.h, so that the ops are compiled once for each instruction set.
+// tiers/all.h, so that the ops are compiled once for each instruction set.
 //
 // The instruction set is switched on by pragma, after all library headers, and not by compiler flags:
 // with flags, the linker could keep an AVX-512 copy of an inline library function for every caller.
@@ -17,7 +17,7 @@
 #include <vector>
 
 #include "kernels.h"
-#include "scratch.h"
+#include "runtime/scratch.h"
 
 #define LEYDEN_PRAGMA(text) _Pragma(#text)
 #if defined(LEYDEN_SIMDE)  // emulated and sanitized, it would take minutes to compile

@@ -1,4 +1,4 @@
-"""The types of csrc/bindings.cpp. Kernels write into their last arguments."""
+"""The types of csrc/runtime/bindings.cpp. Kernels write into their last arguments."""
 
 import enum
 from collections.abc import Callable, Sequence
@@ -48,6 +48,13 @@ class Experts:
     def __init__(self, ups: Sequence[Matrix], downs: Sequence[Matrix], gates: Sequence[Matrix], /) -> None: ...
     @property
     def rows(self) -> int: ...
+
+class MappingGuard:
+    """While it lives, reading a part of `buffer` that its file has lost gives zeros, and not SIGBUS."""
+
+    def __init__(self, buffer: NDArray[np.uint8]) -> None: ...  # 1-D, over a read-only file mapping
+    @property
+    def faulted(self) -> bool: ...
 
 class Layout:
     def __init__(self, segments: Sequence[tuple[int, int, int, Sequence[int], int]], /) -> None: ...

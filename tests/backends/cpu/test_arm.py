@@ -12,15 +12,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from tests.ops.test_kernels import BLOCK_FORMATS, REFERENCE, normal, on_the_8_bit_grid, weight
 
 from leyden.backends.base import Segment
 from leyden.backends.cpu import _kernels
+from tests.backends.cpu.test_kernels import BLOCK_FORMATS, REFERENCE, normal, on_the_8_bit_grid, weight
 from tests.conftest import unavailable
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="this is an Arm machine")
 HERE = Path(__file__).parent
-CSRC = HERE.parents[1] / "csrc"
+CSRC = HERE.parents[2] / "csrc"
 COMPILER = "aarch64-linux-gnu-g++"
 
 
@@ -29,7 +29,7 @@ def driver(tmp_path_factory):
     if not (shutil.which(COMPILER) and shutil.which("qemu-aarch64")):
         unavailable(f"{COMPILER} or qemu-aarch64 is missing")
     folder = tmp_path_factory.mktemp("arm")
-    sources = [*(CSRC / f"tiers/{name}.cpp" for name in ("neon", "portable", "select")), CSRC / "pool.cpp"]
+    sources = [*(CSRC / f"tiers/{name}.cpp" for name in ("neon", "portable", "select")), CSRC / "runtime/pool.cpp"]
     command = [COMPILER, "-std=c++20", "-O2", "-ffp-contract=off", "-Wall", "-Werror", f"-I{CSRC}", "-c"]
     with ThreadPoolExecutor(2) as pool:
         list(

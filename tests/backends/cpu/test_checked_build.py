@@ -10,7 +10,7 @@ import nanobind
 
 from tests.conftest import unavailable
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 
 
 def run(*command, **options):
@@ -32,5 +32,5 @@ def test_every_tier_is_right_and_clean():
         "LD_PRELOAD": " ".join(run("g++", f"-print-file-name={name}") for name in ("libasan.so", "libstdc++.so")),
         "ASAN_OPTIONS": "detect_leaks=0",  # Python does not free everything at exit
     }
-    tests = ["tests/backends/test_kernels.py", "-qsx", "-p", "no:cacheprovider"]
+    tests = ["tests/backends/cpu/test_kernels.py", "-qsx", "-p", "no:cacheprovider"]
     assert "avx512" in run(sys.executable, "-m", "pytest", *tests, "-rp", env=environment, cwd=ROOT)

@@ -1,13 +1,13 @@
 // Every op, compiled inside the namespace of the tier that includes this file.
 
 namespace {
-#include "ops/vector.h"
-#include "ops/dots.h"
-#include "ops/blocks.h"
-#include "ops/block_formats.h"
-#include "ops/formats.h"
-#include "ops/tiles.h"
-#include "ops/linear.h"
+#include "tiers/vector.h"
+#include "matmul/dots.h"
+#include "matmul/blocks.h"
+#include "matmul/block_formats.h"
+#include "matmul/formats.h"
+#include "matmul/tiles.h"
+#include "matmul/linear.h"
 #include "ops/activation.h"
 #include "ops/norm.h"
 #include "ops/rope.h"

@@ -11,7 +11,8 @@
 #include <stdexcept>
 
 #include "kernels.h"
-#include "queue.h"
+#include "runtime/mapping_guard.h"
+#include "runtime/queue.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -67,6 +68,14 @@ struct Experts {
       REQUIRE(gate[e].rows == up[0].rows && gate[e].columns == up[0].columns);
     }
   }
+};
+
+// A guard that keeps its mapping alive.
+struct OwnedGuard {
+  Vector<uint8_t> buffer;
+  MappingGuard guard;
+
+  explicit OwnedGuard(Vector<uint8_t> buffer_) : buffer(buffer_), guard(buffer.data(), buffer.size()) {}
 };
 
 // A step's segments, and the extents that they reach.
@@ -334,6 +343,9 @@ NB_MODULE(_kernels, m) {
   nb::class_<Experts>(m, "Experts")
       .def(nb::init<const std::vector<OwnedMatrix>&, const std::vector<OwnedMatrix>&, const std::vector<OwnedMatrix>&>())
       .def_prop_ro("rows", [](const Experts& experts) { return experts.down[0].rows; });
+  nb::class_<OwnedGuard>(m, "MappingGuard")
+      .def(nb::init<Vector<uint8_t>>(), "buffer"_a.noconvert())  // a converted array would be a copy
+      .def_prop_ro("faulted", [](const OwnedGuard& owned) { return owned.guard.faulted(); });
   nb::class_<Layout>(m, "Layout").def(nb::init<const Layout::Listed&>());
   const nb::call_policy<Hold> hold{};
   nb::class_<Cpu>(m, "Cpu")
