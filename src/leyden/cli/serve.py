@@ -31,7 +31,7 @@ def serve(
 ) -> None:
     """Serve a model through OpenAI's and Anthropic's APIs."""
     from leyden.engine.loading import find_model
-    from leyden.engine.process.channel import log_to_stderr
+    from leyden.engine.process.logs import log_to_stderr
     from leyden.engine.types import EngineOptions
     from leyden.server import run
     from leyden.server.access import Access

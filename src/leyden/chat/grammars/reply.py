@@ -6,7 +6,7 @@ from typing import Any
 
 from leyden.chat.call_forms import CallForm
 from leyden.chat.conversation import Conversation
-from leyden.chat.grammars.compile_check import flaw
+from leyden.chat.grammars.compile_check import compile_error
 from leyden.chat.grammars.structure import Structure, UnenforceableError, check_size, literal, refusal
 
 _TEXT = "TEXT: /(?s:.*)/"
@@ -25,7 +25,7 @@ start: ONLY_TEXT | text_and_opening calls
 
 def answer_grammar(answer: Structure) -> str:
     lark = answer.lark()
-    if reason := flaw(bundle := _bundle(lark)):
+    if reason := compile_error(bundle := _bundle(lark)):
         raise refusal(answer.param, reason)
     return bundle
 
@@ -49,7 +49,7 @@ def reply_grammar(conversation: Conversation, thinking: bool, form: CallForm) ->
         lines += [_tool(f"tool_{n}", function, required, form) for n, function in enumerate(functions)]
     gap = r"/\n{1,2}/? " * thinking
     lines.append(f"start: {gap}({' | '.join(options)})" if answer or required else _TEXT_OR_CALLS)
-    if reason := flaw(grammar := _bundle("\n".join(lines), **others)):
+    if reason := compile_error(grammar := _bundle("\n".join(lines), **others)):
         raise refusal("tools" if functions or not answer else answer.param, reason)
     return grammar
 
@@ -77,4 +77,4 @@ def _checked_rules(name: str, parameters: str, form: CallForm) -> tuple[str, str
         rules = "\n".join(form.tool_rules(name, json.loads(parameters)))
     except UnenforceableError as error:
         return "", str(error)
-    return rules, flaw(_bundle(f'start: {name} "."\n{_TEXT}\n{form.shared_rules}\n{rules}'))
+    return rules, compile_error(_bundle(f'start: {name} "."\n{_TEXT}\n{form.shared_rules}\n{rules}'))

@@ -1,16 +1,13 @@
 """The server's handle on an engine that runs in its own process, so that HTTP never stalls a step."""
 
 import asyncio
-import pickle
-import socket
-import subprocess
-import sys
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from leyden.engine.process.channel import HEADER, Cancel, frame
+from leyden.child_process import ChannelClosedError, ChildProcess
+from leyden.engine.process.messages import Cancel
 from leyden.engine.types import EngineInfo, EngineOptions, Failure, Load, LookAhead, Output, Request, Token
 from leyden.errors import EngineError, LeydenError
 
@@ -24,17 +21,15 @@ class EngineProcess:
     info: EngineInfo
 
     def __init__(self, folder: Path, options: EngineOptions) -> None:
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            command = [sys.executable, "-P", "-m", WORKER, str(theirs.fileno())]
-            self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
-        self._socket.sendall(frame((folder, options)))
+        self._child = ChildProcess(WORKER)
+        with suppress(ChannelClosedError):  # `ready` then says how it ended
+            self._child.channel.send((folder, options))
         self._queues: dict[int, asyncio.Queue[Output]] = {}
         self.failure: str | None = None
         self.load = Load()
 
     async def ready(self) -> None:
-        self._reader, self._writer = await asyncio.open_connection(sock=self._socket.dup())
+        self._channel = await self._child.open_async_channel()
         message = await self._receive()
         if isinstance(message, LeydenError):
             raise message
@@ -75,23 +70,17 @@ class EngineProcess:
         self._send(guess)
 
     def close(self) -> None:
-        if hasattr(self, "info"):
-            with suppress(OSError, subprocess.TimeoutExpired):
-                self._socket.shutdown(socket.SHUT_RDWR)
-                self._process.wait(_EXIT_SECONDS)
-        self._socket.close()
-        self._process.kill()
-        self._process.wait()
+        loaded = hasattr(self, "info")  # until then it has nothing to save, and does not listen
+        self._child.close(_EXIT_SECONDS if loaded else 0)
 
     def _send(self, message: object) -> None:
         if not self.failure:
-            self._writer.write(frame(message))
+            self._channel.send(message)
 
     async def _receive(self) -> Any:
         try:
-            (size,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
-            return pickle.loads(await self._reader.readexactly(size))
-        except (EOFError, ConnectionError):
-            status = await asyncio.to_thread(self._process.wait)
+            return await self._channel.receive()
+        except ChannelClosedError:
+            status = await asyncio.to_thread(self._child.wait)
             how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
             raise EngineError(f"The engine's process {how}.") from None
