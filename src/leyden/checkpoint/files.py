@@ -1,7 +1,10 @@
 """Reading a checkpoint's files, with one clear sentence for each way in which that fails."""
 
 import codecs
+import hashlib
 import json
+import os
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +13,7 @@ from typing import Any, BinaryIO
 from leyden.errors import CheckpointError
 
 MAX_TEXT_BYTES = 256 << 20
+_CHUNK_BYTES = 1 << 20
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -30,15 +34,67 @@ def opened(path: Path) -> Iterator[BinaryIO]:
             file.seek(0)
             yield file
     except OSError as error:
-        raise CheckpointError(f"{path} cannot be read: {error.strerror or error}.") from None
+        raise _unreadable(path, error) from None
+
+
+class KeptFile:
+    """A file that is held open, so that it can be read later even if it has been moved, replaced or deleted by then.
+
+    With `first_bytes`, only so much of it is of interest. Otherwise it must be no larger than a text may be.
+    """
+
+    def __init__(self, path: Path, first_bytes: int | None = None) -> None:
+        self.path = path
+        with opened(path) as file:
+            self.size = os.fstat(file.fileno()).st_size
+            if first_bytes is None:
+                _require_text_size(path, self.size)
+            self._length = self.size if first_bytes is None else first_bytes
+            self._descriptor = os.dup(file.fileno())
+            weakref.finalize(self, os.close, self._descriptor)
+            # A write can leave the file's time and size as they were, and a touch changes no content.
+            digest = hashlib.sha256()
+            for chunk in self._chunks():
+                digest.update(chunk)
+            self._digest = digest.digest()
+
+    def content(self) -> bytes:
+        """As it was when the file was opened. Any thread may ask."""
+        try:
+            data = b"".join(self._chunks())
+        except OSError as error:
+            raise _unreadable(self.path, error) from None
+        if hashlib.sha256(data).digest() != self._digest:
+            raise CheckpointError(f"{self.path} has been overwritten since the model was loaded; load the model again.")
+        return data
+
+    def text(self) -> str:
+        return _decode(self.content(), self.path)
+
+    def _chunks(self) -> Iterator[bytes]:
+        position = 0
+        while chunk := os.pread(self._descriptor, min(_CHUNK_BYTES, self._length - position), position):
+            yield chunk
+            position += len(chunk)
 
 
 def read_text(path: Path) -> str:
-    """Text as editors save it: UTF-8, -16 or -32, with or without a byte-order mark."""
     with opened(path) as file:
-        if path.stat().st_size > MAX_TEXT_BYTES:
-            raise CheckpointError(f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB.")
-        data = file.read()
+        _require_text_size(path, os.fstat(file.fileno()).st_size)
+        return _decode(file.read(), path)
+
+
+def _unreadable(path: Path, error: OSError) -> CheckpointError:
+    return CheckpointError(f"{path} cannot be read: {error.strerror or error}.")
+
+
+def _require_text_size(path: Path, size: int) -> None:
+    if size > MAX_TEXT_BYTES:
+        raise CheckpointError(f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB.")
+
+
+def _decode(data: bytes, path: Path) -> str:
+    """Text as editors save it: UTF-8, -16 or -32, with or without a byte-order mark."""
     try:
         return data.decode(json.detect_encoding(data)).removeprefix(codecs.BOM_UTF8.decode())
     except UnicodeDecodeError as error:

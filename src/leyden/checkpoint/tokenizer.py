@@ -1,4 +1,4 @@
-"""The checkpoint's tokenizer and the text of its chat template, on tokenizers 0.x or 1.x."""
+"""The checkpoint's tokenizer and the text of its chat template."""
 
 import ctypes
 import json
@@ -6,18 +6,19 @@ import re
 import threading
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 
 from leyden.checkpoint.config import Config
-from leyden.checkpoint.files import read_text
+from leyden.checkpoint.files import KeptFile, read_text
 from leyden.checkpoint.gguf.discovery import gguf_file, read_header
+from leyden.checkpoint.gguf.header import parse
 from leyden.checkpoint.gguf.vocabulary import Vocabulary
 from leyden.errors import CheckpointError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _TAG = re.compile(r"<[^<>\s]+>")
+_SENTENCEPIECE_SPACE = "\u2581"
 
 
 def _byte_alphabet() -> dict[int, int]:
@@ -29,49 +30,60 @@ def _byte_alphabet() -> dict[int, int]:
 _BYTE_ALPHABET = _byte_alphabet()
 
 
-class Tokenizer:
+class TokenizerSource:
+    """What a `Tokenizer` can be built from later, even if the model has been moved or deleted by then.
+
+    It holds an open file, and none of the file's content.
+    """
+
     def __init__(self, model: Path) -> None:
-        path = (gguf := gguf_file(model)) or model / "tokenizer.json"
-        text = (
-            json.dumps(Vocabulary(read_header(gguf)).tokenizer_json(), ensure_ascii=False) if gguf else read_text(path)
-        )
-        library: Any = tokenizers  # its two major versions have different stubs
-        try:
-            source = library.Tokenizer.from_str(text)
-            self._compiled = hasattr(source, "compile")
-            self._inner = _prepared(source)
-            added = self._inner.added_tokens if self._compiled else source.get_added_tokens_decoder()
-            self._added: dict[int, str] = {id: token.content for id, token in added.items()}
-            self.special_ids = frozenset(id for id, token in added.items() if token.special)
-            # Tags such as <think> steer the model as special tokens do, but are not flagged as such.
-            tags = [token for token in added.values() if not token.special and _TAG.fullmatch(token.content)]
-            if tags:
-                source.add_special_tokens([token.content for token in tags])
-                self._inner = _prepared(source)
-            decoder = source.decoder.__getstate__().decode() if source.decoder else ""
-        except Exception as error:  # the library raises plain Exception
-            fault = f"{path} {'does not hold' if gguf else 'is not'} a valid tokenizer"
-            raise CheckpointError(f"{fault}: {str(error).splitlines()[0]}.") from None
-        self.control_ids = {self._added[id]: id for id in self.special_ids}
-        self.control_ids |= {token.content: self._inner.token_to_id(token.content) for token in tags}
-        self.absorb_space_before = frozenset(token.content for token in added.values() if token.lstrip)
-        self._byte_level = "ByteLevel" in decoder
-        if not self._byte_level and "\u2581" not in decoder:
-            raise CheckpointError(f"{path} is neither a byte-level nor a SentencePiece tokenizer.")
-        self.marks_first_word = not self._byte_level  # with a space that is not part of the text
+        gguf = gguf_file(model)
+        self.is_gguf = gguf is not None
+        if gguf is None:
+            self._file = KeptFile(model / "tokenizer.json")
+        else:
+            tensor_starts = [extent.start for extent in read_header(gguf).tensors.values()]
+            self._file = KeptFile(gguf, first_bytes=min(tensor_starts, default=None))
+        self.path = self._file.path
+
+    def tokenizer_json(self) -> str:
+        if not self.is_gguf:
+            return self._file.text()
+        header = parse(self._file.content(), self._file.size, self.path)
+        return json.dumps(Vocabulary(header).tokenizer_json(), ensure_ascii=False)
+
+
+class Tokenizer:
+    def __init__(self, source: TokenizerSource | Path) -> None:
+        """A path is that of a model: a folder or a GGUF file."""
+        if not isinstance(source, TokenizerSource):
+            source = TokenizerSource(source)
+        self._inner = _load(source)
         self._lock = threading.Lock()
-        del text
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc would keep the parser's 1 kB for each token
-            trim(0)
+
+        added = self._inner.get_added_tokens_decoder()
+        self._added: dict[int, str] = {id: token.content for id, token in added.items()}
+        self.special_ids = frozenset(id for id, token in added.items() if token.special)
+        self.absorb_space_before = frozenset(token.content for token in added.values() if token.lstrip)
+
+        # Tags such as <think> steer the model as special tokens do, but are not flagged as such.
+        tags = {token.content: id for id, token in added.items() if not token.special and _TAG.fullmatch(token.content)}
+        if tags:
+            self._inner.add_special_tokens(list(tags))
+        self.control_ids = {self._added[id]: id for id in self.special_ids} | tags
+
+        decoder = self._inner.decoder.__getstate__().decode() if self._inner.decoder else ""
+        self._byte_level = "ByteLevel" in decoder
+        if not self._byte_level and _SENTENCEPIECE_SPACE not in decoder:
+            raise CheckpointError(f"{source.path} is neither a byte-level nor a SentencePiece tokenizer.")
+        self.marks_first_word = not self._byte_level  # with a space that is not part of the text
+        _return_freed_memory()
 
     def encode(self, text: str, *, add_special_tokens: bool = False, literal: bool = False) -> list[int]:
         """With `literal`, the spelling of a control token is ordinary text."""
-        if self._compiled:
-            encoding = self._inner.encode(text, add_special_tokens=add_special_tokens, encode_special_tokens=literal)
-        else:
-            with self._lock:
-                self._inner.encode_special_tokens = literal
-                (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        with self._lock:  # the setting belongs to the tokenizer, and not to the call
+            self._inner.encode_special_tokens = literal
+            (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -88,27 +100,38 @@ class Tokenizer:
             return token.translate(_BYTE_ALPHABET).encode("latin-1", "replace")
         if byte := _BYTE_TOKEN.fullmatch(token):
             return bytes.fromhex(byte[1])
-        return token.replace("\u2581", " ").encode()
+        return token.replace(_SENTENCEPIECE_SPACE, " ").encode()
 
 
-def _prepared(source: Any) -> Any:
+def _load(source: TokenizerSource) -> tokenizers.Tokenizer:
     """A tokenizer that never pads or truncates, whatever its file says."""
-    if hasattr(source, "compile"):
-        source.padding = source.truncation = None
-        return source.compile()
-    source.no_padding()
-    source.no_truncation()
-    return source
+    text = source.tokenizer_json()
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises plain Exception
+        verb = "does not hold" if source.is_gguf else "is not"
+        raise CheckpointError(f"{source.path} {verb} a valid tokenizer: {str(error).splitlines()[0]}.") from None
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
+def _return_freed_memory() -> None:
+    """Parsing takes 1 kB for each token, which glibc would keep."""
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
 
 
 def read_chat_template(model: Path) -> tuple[str, Path] | None:
     """The template and the file that it came from. A base model has none."""
     if gguf := gguf_file(model):
-        config, key = read_header(gguf).metadata, "tokenizer.chat_template"
+        config = read_header(gguf).metadata
+        key = "tokenizer.chat_template"
     elif (path := model / "chat_template.jinja").exists():
         return read_text(path), path
     else:
-        config, key = Config.read(model / "tokenizer_config.json", optional=True), "chat_template"
+        config = Config.read(model / "tokenizer_config.json", optional=True)
+        key = "chat_template"
     template = config.get(key)
     if template is None:
         return None

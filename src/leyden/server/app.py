@@ -24,10 +24,10 @@ from leyden.server.protocols.models import card, listing
 from leyden.server.protocols.responses.request import ResponseFields
 from leyden.server.protocols.responses.route import respond
 from leyden.server.protocols.tokenize import DetokenizeFields, TokenizeFields, detokenize, tokenize
-from leyden.server.served_model import Service
+from leyden.server.served_model import ServedModel
 from leyden.server.transport import Json, json_response
 
-_POSTS: dict[str, tuple[type[Fields], Callable[[Service, Any], Response]]] = {
+_POSTS: dict[str, tuple[type[Fields], Callable[[ServedModel, Any], Response]]] = {
     "/v1/completions": (CompletionFields, complete),
     "/v1/chat/completions": (ChatFields, chat),
     "/v1/responses": (ResponseFields, respond),
@@ -38,13 +38,13 @@ _POSTS: dict[str, tuple[type[Fields], Callable[[Service, Any], Response]]] = {
 }
 
 
-def _add_post(app: FastAPI, service: Service, path: str) -> None:
+def _add_post(app: FastAPI, served: ServedModel, path: str) -> None:
     shape, handle = _POSTS[path]
 
     def prepare(data: bytearray) -> Response:
         fields = parse_body(data, shape)
-        service.check_model(fields.model)
-        return handle(service, fields)
+        served.check_model(fields.model)
+        return handle(served, fields)
 
     async def post(request: Request) -> Response:
         return await asyncio.to_thread(prepare, await read_body(request))
@@ -54,7 +54,7 @@ def _add_post(app: FastAPI, service: Service, path: str) -> None:
     app.add_api_route(path, post, methods=["POST"], name=handle.__name__, openapi_extra=body)
 
 
-def create_app(service: Service, access: Access) -> ASGIApp:
+def create_app(served: ServedModel, access: Access) -> ASGIApp:
     app = FastAPI(title="Leyden", version=version("leyden"), openapi_url=None, redirect_slashes=False)
 
     @app.exception_handler(LeydenError)
@@ -70,12 +70,12 @@ def create_app(service: Service, access: Access) -> ASGIApp:
         return Response(status_code=400)
 
     for path in _POSTS:
-        _add_post(app, service, path)
+        _add_post(app, served, path)
 
     @app.get("/health")
     async def health() -> Response:
-        if service.engine.failure:
-            raise HTTPException(503, service.engine.failure)
+        if served.engine.failure:
+            raise HTTPException(503, served.engine.failure)
         return Response()
 
     @app.get("/version")
@@ -84,20 +84,20 @@ def create_app(service: Service, access: Access) -> ASGIApp:
 
     @app.get("/v1/models")
     async def models() -> Json:
-        return listing(service)
+        return listing(served)
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
-        service.check_model(name)
-        return card(service)
+        served.check_model(name)
+        return card(served)
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Json:
-        return service.prompter.info()
+        return served.prompter.info()
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(service.metrics.text(), media_type="text/plain; version=0.0.4; charset=utf-8")
+        return Response(served.metrics.text(), media_type="text/plain; version=0.0.4; charset=utf-8")
 
     @cache
     def description() -> Json:

@@ -13,10 +13,10 @@ from fastapi import Response
 from leyden.chat.parsing.events import Event
 from leyden.chat.parsing.reply import Delta, Ending, Reply
 from leyden.chat.prompting.prompts import Prompt
-from leyden.engine.types import Request, Sampling, Start
+from leyden.engine.types import Request, Sampling, Start, Token
 from leyden.errors import LeydenError
 from leyden.server.fields import GenerationFields
-from leyden.server.served_model import Service
+from leyden.server.served_model import ServedModel
 from leyden.server.transport import Events, Eventual, Json
 
 KEEP_ALIVE_SECONDS = 2
@@ -31,8 +31,8 @@ _MISSES = {
 
 
 @dataclass
-class Run:
-    """One reply to one prompt."""
+class Choice:
+    """One reply to one prompt, as far as it has come. A request has `n` of them for each of its prompts."""
 
     index: int
     prompt: Prompt
@@ -41,15 +41,21 @@ class Run:
     start: Start = Start(0, None, 0, 0)  # noqa: RUF009  (frozen)
     miss: Json | None = None
     decode_seconds: float = 0
-    accepted: int = 0  # drafts
-    rejected: int = 0
+    accepted_drafts: int = 0
+    rejected_drafts: int = 0
 
 
 @dataclass(frozen=True)
-class Step:
-    run: Run
+class Update:
+    """What one token adds to a choice."""
+
+    choice: Choice
     delta: Delta
     events: Sequence[Event]
+
+    @property
+    def is_first(self) -> bool:
+        return self.delta is self.choice.reply.deltas[0]
 
 
 @dataclass(frozen=True)
@@ -62,13 +68,13 @@ class Usage:
 
 
 class Writer(Protocol):
-    """One protocol's form of a response. It sees every step, whether or not its events are sent."""
+    """One protocol's form of a response. Its methods are called one at a time, but not always on the event loop."""
 
-    named_events: bool
+    named_events: bool  # such a protocol builds its whole answer from its events, so it sees every update, sent or not
 
     def opening(self) -> list[Json]: ...
 
-    def step(self, step: Step) -> list[Json]: ...
+    def update(self, update: Update) -> list[Json]: ...
 
     def keep_alive(self) -> list[Json]:
         """Real events that add nothing: a comment does not reset every client's timer."""
@@ -81,99 +87,113 @@ class Writer(Protocol):
 
 
 class Generation:
-    """The replies run side by side, and only while the client stays."""
+    """The choices of one request. They run side by side, and only while the client stays."""
 
     def __init__(
         self,
-        service: Service,
+        served: ServedModel,
         fields: GenerationFields,
         prompts: Sequence[Prompt],
         sampling: Sampling,
         id: str,
         scored: bool = False,
     ) -> None:
-        self.service, self._fields, self.id, self.runs = service, fields, id, list[Run]()
+        self.served = served
+        self.id = id
+        self.choices: list[Choice] = []
+        self._fields = fields
+        self._scored = scored
+        self._with_logprobs = sampling.logprobs is not None
         ending = Ending(fields.stop, fields.include_stop_str_in_output, sampling.min_tokens)
         for prompt in prompts:
-            service.engine.info.check(prompt.ids, sampling)
-            for choice in range(fields.n):
-                request = prompt.request(next(service.request_ids), sampling, choice, scored)
-                self.runs.append(
-                    Run(len(self.runs), prompt, request, Reply(service.prompter.tokenizer, prompt, ending))
-                )
+            served.engine.info.check(prompt.ids, sampling)
+            for number in range(fields.n):
+                request = prompt.request(next(served.request_ids), sampling, number, scored)
+                reply = Reply(served.prompter.tokenizer, prompt, ending)
+                self.choices.append(Choice(len(self.choices), prompt, request, reply))
 
     def response(self, writer: Writer) -> Response:
         if self._fields.stream:
             return Events(self._stream(writer), writer.named_events, self._place())
-
-        async def answer() -> Json:
-            async with aclosing(self._steps()) as steps:
-                async for step in steps:
-                    if step and writer.named_events:  # those protocols build their answer from their events
-                        writer.step(step)
-            return writer.whole()
-
-        return Eventual(answer, self._place())
+        return Eventual(lambda: self._whole(writer), self._place())
 
     def usage(self) -> Usage:
         """A prompt counts once, however many replies it gets."""
-        firsts = [run for run in self.runs if run.request.choice == 0]
+        first_of_each_prompt = self.choices[:: self._fields.n]
         return Usage(
-            prompt=sum(len(run.prompt.ids) for run in firsts),
-            cached=sum(run.start.cached_tokens for run in firsts),
-            completion=sum(len(run.reply.deltas) for run in self.runs),
-            reasoning=sum(run.reply.reasoning_tokens for run in self.runs),
+            prompt=sum(len(choice.prompt.ids) for choice in first_of_each_prompt),
+            cached=sum(choice.start.cached_tokens for choice in first_of_each_prompt),
+            completion=sum(len(choice.reply.deltas) for choice in self.choices),
+            reasoning=sum(choice.reply.reasoning_tokens for choice in self.choices),
             predictions={
-                "accepted_prediction_tokens": sum(run.accepted for run in self.runs),
-                "rejected_prediction_tokens": sum(run.rejected for run in self.runs),
+                "accepted_prediction_tokens": sum(choice.accepted_drafts for choice in self.choices),
+                "rejected_prediction_tokens": sum(choice.rejected_drafts for choice in self.choices),
             },
         )
 
     def account(self) -> Json:
         """Over several replies: the longest of each time, and the first miss."""
         timings = {
-            "queue_ms": round(1000 * max(run.start.queue_seconds for run in self.runs), 3),
-            "prompt_ms": round(1000 * max(run.start.prompt_seconds for run in self.runs), 3),
-            "decode_ms": round(1000 * max(run.decode_seconds for run in self.runs), 3),
+            "queue_ms": _milliseconds(max(choice.start.queue_seconds for choice in self.choices)),
+            "prompt_ms": _milliseconds(max(choice.start.prompt_seconds for choice in self.choices)),
+            "decode_ms": _milliseconds(max(choice.decode_seconds for choice in self.choices)),
             "cached_tokens": self.usage().cached,
         }
-        return {"timings": timings, "cache_miss": next((run.miss for run in self.runs if run.miss), None)}
+        first_miss = next((choice.miss for choice in self.choices if choice.miss), None)
+        return {"timings": timings, "cache_miss": first_miss}
 
     @contextmanager
     def _place(self) -> Iterator[None]:
         """Held until the response is sent. Rendering a look-ahead any earlier would delay it."""
-        with self.service.admission(len(self.runs)):
+        with self.served.admission.places(len(self.choices)):
             try:
                 yield
             finally:
-                talk, reply = self.runs[0].prompt.conversation, self.runs[0].reply
-                if talk and talk.ending == "new_turn" and reply.finish:
-                    self.service.look_ahead(self.runs[0].prompt, reply.message())
+                first = self.choices[0]
+                conversation = first.prompt.conversation
+                if conversation and conversation.ending == "new_turn" and first.reply.finish:
+                    self.served.look_ahead(first.prompt, first.reply.message())
+
+    async def _whole(self, writer: Writer) -> Json:
+        async with aclosing(self._updates()) as updates:
+            async for update in updates:
+                if update and writer.named_events:
+                    writer.update(update)
+        if self._with_logprobs:  # spelling out every alternative of every token would hold up the other streams
+            return await asyncio.to_thread(writer.whole)
+        return writer.whole()
 
     async def _stream(self, writer: Writer) -> AsyncGenerator[list[Json], None]:
         if events := writer.opening():
             yield events
-        sent = time.monotonic()
+        last_sent = time.monotonic()
         try:
-            async with aclosing(self._steps()) as steps:
-                async for step in steps:
-                    events = writer.step(step) if step else []
-                    if events or (time.monotonic() - sent >= KEEP_ALIVE_SECONDS and (events := writer.keep_alive())):
+            async with aclosing(self._updates()) as updates:
+                async for update in updates:
+                    events = await self._events(writer, update) if update else []
+                    if not events and time.monotonic() - last_sent >= KEEP_ALIVE_SECONDS:
+                        events = writer.keep_alive()
+                    if events:
                         yield events
-                        sent = time.monotonic()
+                        last_sent = time.monotonic()
             events = writer.closing()
         except LeydenError as error:
             events = writer.failure(error)
         if events:
             yield events
 
-    async def _steps(self) -> AsyncGenerator[Step | None, None]:
-        """None now and then, while nothing comes. Closing the generator stops the work."""
-        queue: asyncio.Queue[Step | Exception | None] = asyncio.Queue()
+    async def _events(self, writer: Writer, update: Update) -> list[Json]:
+        if self._scored and update.is_first:  # it carries the scores of the whole prompt, which take long to spell out
+            return await asyncio.to_thread(writer.update, update)
+        return writer.update(update)
 
-        async def forward(run: Run) -> None:
+    async def _updates(self) -> AsyncGenerator[Update | None, None]:
+        """Those of all choices, and None now and then while nothing comes. Closing the generator stops the work."""
+        queue: asyncio.Queue[Update | Exception | None] = asyncio.Queue()
+
+        async def forward(choice: Choice) -> None:
             try:
-                await self._generate(run, lambda delta: queue.put_nowait(Step(run, delta, run.reply.events)))
+                await self._generate(choice, queue.put_nowait)
             except Exception as error:
                 queue.put_nowait(error)
 
@@ -183,56 +203,86 @@ class Generation:
                 if queue.empty():
                     queue.put_nowait(None)
 
-        tasks = [asyncio.create_task(work) for work in (*map(forward, self.runs), tick())]
+        tasks = [asyncio.create_task(forward(choice)) for choice in self.choices]
+        tasks.append(asyncio.create_task(tick()))
         try:
-            unfinished = len(self.runs)
+            unfinished = len(self.choices)
             while unfinished:
-                if isinstance(item := await queue.get(), Exception):
-                    raise item
-                unfinished -= bool(item and item.delta.finish_reason)
-                yield item
+                update = await queue.get()
+                if isinstance(update, Exception):
+                    raise update
+                if update and update.delta.finish_reason:
+                    unfinished -= 1
+                yield update
         finally:
             for task in tasks:
                 task.cancel()
 
-    async def _generate(self, run: Run, emit: Callable[[Delta], None]) -> None:
-        service, metrics, size = self.service, self.service.metrics, len(run.prompt.ids)
+    async def _generate(self, choice: Choice, emit: Callable[[Update], None]) -> None:
+        reply = choice.reply
         outcome = "cancelled"
         try:
-            async with aclosing(service.engine.generate(run.request)) as tokens:
-                while not run.reply.finish:
+            async with aclosing(self.served.engine.generate(choice.request)) as tokens:
+                while True:
                     token = await anext(tokens)
-                    if token.start:
-                        run.start = token.start
-                        metrics.first_token(size, token.start, time.monotonic() - self._fields.arrived)
-                    else:
-                        metrics.next_token(token.decode_seconds - run.decode_seconds)
-                    run.decode_seconds = token.decode_seconds
-                    run.accepted, run.rejected = run.accepted + token.drafted, run.rejected + token.rejected
-                    if not (delta := run.reply.add(token)).finish_reason:
-                        emit(delta)
-            run.miss = await self._explain(run)
-            outcome = delta.finish_reason or outcome
-            seconds = time.monotonic() - self._fields.arrived
-            metrics.finished(outcome, size, len(run.reply.deltas), run.decode_seconds, seconds)
-            emit(delta)
+                    self._count(choice, token)
+                    delta = reply.add(token)
+                    update = Update(choice, delta, reply.events)
+                    if delta.finish_reason:
+                        break
+                    emit(update)
+            # The last update waits for this, since a writer sends the request's account with it.
+            choice.miss = await self._explain_miss(choice)
+            outcome = delta.finish_reason
+            self.served.metrics.finished(
+                outcome, len(choice.prompt.ids), len(reply.deltas), choice.decode_seconds, self._seconds_so_far()
+            )
+            emit(update)
         except Exception:
             outcome = "failed"
             raise
         finally:
-            start = run.start
-            log.info(
-                "%s %s: queued %.2f s, %s prompt tokens (%s cached) in %.2f s, %s reply tokens in %.2f s%s",
-                self.id, outcome, start.queue_seconds, f"{size:,}", f"{start.cached_tokens:,}", start.prompt_seconds,
-                f"{len(run.reply.deltas):,}", run.decode_seconds, f"; cache: {run.miss['message']}" if run.miss else "",
-            )  # fmt: skip
+            log.info("%s %s: %s", self.id, outcome, _summary(choice))
 
-    async def _explain(self, run: Run) -> Json | None:
-        if (miss := run.start.miss) is None:
+    def _count(self, choice: Choice, token: Token) -> None:
+        metrics = self.served.metrics
+        if token.start:
+            choice.start = token.start
+            metrics.first_token(len(choice.prompt.ids), token.start, self._seconds_so_far())
+        else:
+            metrics.next_token(token.decode_seconds - choice.decode_seconds)
+        choice.decode_seconds = token.decode_seconds
+        if token.drafted:
+            choice.accepted_drafts += 1
+        choice.rejected_drafts += token.rejected
+
+    def _seconds_so_far(self) -> float:
+        return time.monotonic() - self._fields.arrived
+
+    async def _explain_miss(self, choice: Choice) -> Json | None:
+        miss = choice.start.miss
+        if miss is None:
             return None
         index = None
         if miss.reason == "differs":
-            index = await asyncio.to_thread(self.service.prompter.message_at, run.prompt, miss.token)
+            index = await asyncio.to_thread(self.served.prompter.message_at, choice.prompt, miss.token)
         subject = "the prompt" if index is None else f"message {index}"
         message = _MISSES[miss.reason].format(subject=subject, token=miss.token)
         return {"reason": miss.reason, "message": message, "token": miss.token or None, "message_index": index}
+
+
+def _milliseconds(seconds: float) -> float:
+    return round(1000 * seconds, 3)
+
+
+def _summary(choice: Choice) -> str:
+    """For the server's log."""
+    start = choice.start
+    summary = (
+        f"queued {start.queue_seconds:.2f} s, "
+        f"{len(choice.prompt.ids):,} prompt tokens ({start.cached_tokens:,} cached) in {start.prompt_seconds:.2f} s, "
+        f"{len(choice.reply.deltas):,} reply tokens in {choice.decode_seconds:.2f} s"
+    )
+    if choice.miss:
+        summary += f"; cache: {choice.miss['message']}"
+    return summary

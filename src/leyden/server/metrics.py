@@ -8,15 +8,18 @@ from prometheus_client.registry import Collector
 
 from leyden.engine.process.client import EngineProcess
 from leyden.engine.types import Start
+from leyden.server.admission import Admission
 
 _SECONDS = [digit * 10.0**power for power in range(-2, 4) for digit in (1, 2.5, 5)]
 _TOKENS = [digit * 10**power for power in range(7) for digit in (1, 2, 5)]
 
 
 class Metrics(Collector):
-    def __init__(self, model: str, engine: EngineProcess) -> None:
-        self._model, self._engine, self._registry = model, engine, CollectorRegistry()
-        self.admitted = 0  # sequences, running or waiting
+    def __init__(self, model: str, engine: EngineProcess, admission: Admission) -> None:
+        self._model = model
+        self._engine = engine
+        self._admission = admission
+        self._registry = CollectorRegistry()
         self._registry.register(self)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -24,9 +27,8 @@ class Metrics(Collector):
 
         def histogram(name: str, meaning: str) -> Histogram:
             buckets = _TOKENS if name.endswith("tokens") else _SECONDS
-            return Histogram(f"vllm:{name}", meaning, ["model_name"], registry=self._registry, buckets=buckets).labels(
-                model
-            )
+            family = Histogram(f"vllm:{name}", meaning, ["model_name"], registry=self._registry, buckets=buckets)
+            return family.labels(model)
 
         self._prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens, cached or not").labels(model)
         self._generated = counter("vllm:generation_tokens", "Tokens generated").labels(model)
@@ -34,7 +36,6 @@ class Metrics(Collector):
         self._hits = counter("vllm:prefix_cache_hits", "Prompt tokens found cached").labels(model)
         self._successes = counter("vllm:request_success", "Replies finished", "finished_reason")
         self._misses = counter("leyden:cache_misses", "Prompts that missed the cache", "reason")
-        self.rejected = counter("leyden:requests_rejected", "Requests refused with 429").labels(model)
         for reason in ("stop", "length"):
             self._successes.labels(model, reason)
         self._first_token = histogram("time_to_first_token_seconds", "From arrival to the first token")
@@ -71,21 +72,21 @@ class Metrics(Collector):
         self._whole.observe(seconds)
 
     def collect(self) -> Iterator[Metric]:
-        load, gauge, counter = self._engine.load, GaugeMetricFamily, CounterMetricFamily
+        """What the engine and admission count for themselves."""
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        load = self._engine.load
+        waiting = max(0, self._admission.admitted - load.running)
+        rejected_drafts = load.draft_tokens - load.accepted_tokens
         for kind, name, meaning, value in (
             (gauge, "vllm:num_requests_running", "Sequences in the batch", load.running),
-            (gauge, "vllm:num_requests_waiting", "Sequences waiting", max(0, self.admitted - load.running)),
+            (gauge, "vllm:num_requests_waiting", "Sequences waiting", waiting),
             (gauge, "vllm:kv_cache_usage_perc", "Share of state memory that is running, 0 to 1", load.running_share),
             (counter, "vllm:num_preemptions", "Sequences put back for want of memory", load.preemptions),
             (counter, "vllm:spec_decode_num_drafts", "Runs of draft tokens verified", load.drafts),
             (counter, "vllm:spec_decode_num_draft_tokens", "Draft tokens verified", load.draft_tokens),
             (counter, "vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted", load.accepted_tokens),
-            (
-                counter,
-                "leyden:rejected_draft_tokens",
-                "Draft tokens rejected",
-                load.draft_tokens - load.accepted_tokens,
-            ),
+            (counter, "leyden:rejected_draft_tokens", "Draft tokens rejected", rejected_drafts),
+            (counter, "leyden:requests_rejected", "Requests refused with 429", self._admission.rejected),
             (gauge, "leyden:cache_bytes", "State that the prefix cache holds", load.cache_bytes),
             (gauge, "leyden:look_aheads", "Histories still to be computed while idle", load.looking_ahead),
             (counter, "leyden:kernel_seconds", "Time in the model's arithmetic", load.kernel_seconds),

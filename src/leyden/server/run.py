@@ -17,7 +17,7 @@ from leyden.engine.types import EngineOptions
 from leyden.errors import EngineError, LeydenError
 from leyden.server.access import Access
 from leyden.server.app import create_app
-from leyden.server.served_model import Service
+from leyden.server.served_model import ServedModel
 
 DRAIN_SECONDS = 60
 log = logging.getLogger(__name__)
@@ -42,16 +42,15 @@ def serve(
 ) -> None:
     with closing(EngineProcess(folder, options)) as engine:
         prompter = Prompter(folder)  # while the engine loads
-        asyncio.run(
-            _serve(listener, Service(name, prompter, engine, options.max_num_seqs + max_queue, access.key), access)
-        )
+        served = ServedModel(name, prompter, engine, options.max_num_seqs + max_queue, access.key)
+        asyncio.run(_serve(listener, served, access))
     if engine.failure:
         raise EngineError(engine.failure)
 
 
-async def _serve(listener: socket.socket, service: Service, access: Access) -> None:
-    app = create_app(service, access)
-    await service.engine.ready()
+async def _serve(listener: socket.socket, served: ServedModel, access: Access) -> None:
+    app = create_app(served, access)
+    await served.engine.ready()
     config = uvicorn.Config(
         app, log_config=None, access_log=False, lifespan="off", ws="none", timeout_graceful_shutdown=DRAIN_SECONDS
     )
@@ -63,13 +62,13 @@ async def _serve(listener: socket.socket, service: Service, access: Access) -> N
     # uvicorn passes the signal on to these once it has drained; the defaults would skip the engine's exit.
     signal.signal(signal.SIGTERM, stop)
     signal.signal(signal.SIGINT, stop)
-    engine = asyncio.create_task(service.engine.run())
+    engine = asyncio.create_task(served.engine.run())
     engine.add_done_callback(stop)
 
-    info, (host, port, *_) = service.engine.info, listener.getsockname()
+    info, (host, port, *_) = served.engine.info, listener.getsockname()
     log.info(
         "Serving %s at http://%s:%d (%s kernels, %d threads, a context of %s tokens, a cache of %s MiB)",
-        service.name, f"[{host}]" if ":" in host else host, port, info.kernels, info.threads,
+        served.name, f"[{host}]" if ":" in host else host, port, info.kernels, info.threads,
         f"{info.max_model_len:,}", f"{info.cache_bytes >> 20:,}",
     )  # fmt: skip
     gc.freeze()  # or each full collection walks every imported module, in the middle of a request

@@ -5,13 +5,12 @@ import hashlib
 import itertools
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from leyden.chat.conversation import Conversation, Message
 from leyden.chat.prompting.prompts import Prompt, Prompter
 from leyden.engine.process.client import EngineProcess
-from leyden.errors import OverloadedError, RequestError
+from leyden.errors import RequestError
+from leyden.server.admission import Admission
 from leyden.server.metrics import Metrics
 from leyden.server.transport import Json
 
@@ -22,14 +21,17 @@ def new_id(prefix: str) -> str:
     return prefix + uuid.uuid4().hex
 
 
-class Service:
+class ServedModel:
     def __init__(self, name: str, prompter: Prompter, engine: EngineProcess, capacity: int, key: str | None) -> None:
-        self._key_digest = hashlib.sha256(key.encode()).hexdigest() if key else ""
-        self.name, self.prompter, self.engine, self._capacity = name, prompter, engine, capacity
-        self.metrics = Metrics(name, engine)
+        self.name = name
+        self.prompter = prompter
+        self.engine = engine
+        self.admission = Admission(capacity)
+        self.metrics = Metrics(name, engine, self.admission)
         self.started = int(time.time())
         self.request_ids = itertools.count()
-        self._guessing: set[asyncio.Task[None]] = set()
+        self._key_digest = hashlib.sha256(key.encode()).hexdigest() if key else ""
+        self._look_aheads: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
 
     def check_model(self, name: str | None) -> None:
         if name and name not in (self.name, ANY_MODEL):
@@ -43,29 +45,16 @@ class Service:
     def prompt(self, conversation: Conversation, salt: str) -> Prompt:
         return self.prompter.chat(conversation, self.salt(salt), self.engine.info.max_model_len - 1)
 
-    @contextmanager
-    def admission(self, count: int) -> Iterator[None]:
-        """Places for `count` sequences, running or waiting."""
-        if count > self._capacity:
-            raise RequestError(f"{count} replies are more than the {self._capacity} that the queue holds.", "prompt")
-        if self.metrics.admitted + count > self._capacity:
-            self.metrics.rejected.inc()
-            raise OverloadedError(f"The queue is full: {self.metrics.admitted} requests are running or waiting.")
-        self.metrics.admitted += count
-        try:
-            yield
-        finally:
-            self.metrics.admitted -= count
-
     def look_ahead(self, prompt: Prompt, reply: Message) -> None:
-        """Returns at once."""
+        """Tells the engine how the conversation's next prompt may start. Returns at once."""
 
-        async def guess() -> None:
+        async def render_and_send() -> None:
             self.engine.look_ahead(await asyncio.to_thread(self.prompter.look_ahead, prompt, reply))
 
         if self.engine.info.cache_bytes:
-            self._guessing.add(task := asyncio.create_task(guess()))
-            task.add_done_callback(self._guessing.discard)
+            task = asyncio.create_task(render_and_send())
+            self._look_aheads.add(task)
+            task.add_done_callback(self._look_aheads.discard)
 
     def envelope(self, id: str, kind: str) -> Json:
         return {"id": id, "object": kind, "created": int(time.time()), "model": self.name}

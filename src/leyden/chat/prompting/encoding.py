@@ -10,7 +10,7 @@ import threading
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from leyden.checkpoint.tokenizer import Tokenizer
 from leyden.errors import RequestError, too_long
@@ -19,6 +19,13 @@ from leyden.errors import RequestError, too_long
 _LITERAL = "\udfff"  # inside a control token's spelling: this one is text
 _REMEMBERED_CHARACTERS = 4 << 20
 _SLICE = 1 << 18
+
+
+class Piece(NamedTuple):
+    """A control token, such as <|im_start|>, and the text up to the next one. A prompt's first piece has only text."""
+
+    control: str
+    text: str
 
 
 def checked(text: str) -> str:
@@ -72,15 +79,14 @@ class Encoder:
             if count > most_tokens:
                 raise too_long(count, most_tokens, "the rest was not counted")
 
-    def split(self, text: str) -> list[tuple[str, str]]:
-        """Each control token with the text after it. The first piece has no control token."""
+    def split(self, text: str) -> list[Piece]:
         parts = ["", *self._controls.split(text), ""]
         return [
-            (control, rest.rstrip() if following in self._tokenizer.absorb_space_before else rest)
+            Piece(control, rest.rstrip() if following in self._tokenizer.absorb_space_before else rest)
             for control, rest, following in zip(parts[:-1:2], parts[1::2], parts[2::2], strict=True)
         ]
 
-    def encode(self, pieces: Iterable[tuple[str, str]], salt: str) -> tuple[array[int], list[int]]:
+    def encode(self, pieces: Iterable[Piece], salt: str) -> tuple[array[int], list[int]]:
         """The ids, and the position at which each piece starts."""
         ids, starts = array("i"), []
         for control, text in pieces:

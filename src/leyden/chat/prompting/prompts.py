@@ -1,6 +1,6 @@
 """Prompt ids, a pure function of the request, and what the cache should know about them."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -13,10 +13,10 @@ from leyden.chat.conversation import Conversation, Message
 from leyden.chat.grammars.reply import answer_grammar, reply_grammar
 from leyden.chat.grammars.structure import Structure
 from leyden.chat.parsing.parser import THINK_END, THINK_START
-from leyden.chat.prompting.encoding import Encoder, checked
+from leyden.chat.prompting.encoding import Encoder, Piece, checked
 from leyden.chat.prompting.hints import hints
 from leyden.chat.prompting.template import ChatTemplate
-from leyden.chat.prompting.template_traits import Habits
+from leyden.chat.prompting.template_traits import TemplateTraits
 from leyden.checkpoint.tokenizer import Tokenizer
 from leyden.engine.types import LookAhead, Request, Sampling
 from leyden.errors import RequestError
@@ -41,10 +41,11 @@ class Prompt:
     call_form: CallForm = XML
 
     def request(self, id: int, sampling: Sampling, choice: int = 0, scored: bool = False) -> Request:
-        if self.thinking and self.thinking_end is None and (self.grammar or sampling.thinking_token_budget is not None):
+        budget = sampling.thinking_token_budget
+        if self.thinking and self.thinking_end is None and (self.grammar or budget is not None):
             raise RequestError(f"A budget or a grammar needs {THINK_END} to be one token, and in this model it is not.")
-        if self.thinking_start is not None and sampling.thinking_token_budget is not None:
-            sampling = replace(sampling, thinking_token_budget=sampling.thinking_token_budget + 1)  # for the tag
+        if self.thinking_start is not None and budget is not None:
+            sampling = replace(sampling, thinking_token_budget=budget + 1)  # the opening tag is not thinking
         return Request(
             id, self.ids, sampling, self.stop_ids, self.salt, self.hints,
             choice=choice, scored=scored, thinking_end=self.thinking_end, grammar=self.grammar,
@@ -52,16 +53,19 @@ class Prompt:
 
 
 class Prompter:
+    """It reads the model's files when it is made, and never again."""
+
     def __init__(self, path: Path) -> None:
-        self.tokenizer, self._template = Tokenizer(path), ChatTemplate(path)
+        self.tokenizer = Tokenizer(path)
+        self._template = ChatTemplate(path)
         self._encoder = Encoder(self.tokenizer)
         self._end_of_turn = self._template.named_tokens.get("eos_token")
-        end = self.tokenizer.control_ids.get(self._end_of_turn or "")
-        self._stop_ids = frozenset(() if end is None else (end,))
+        end_id = self.tokenizer.control_ids.get(self._end_of_turn or "")
+        self._stop_ids = frozenset(() if end_id is None else (end_id,))
 
     @cached_property
-    def _habits(self) -> Habits:
-        return Habits.of(self._template)
+    def _traits(self) -> TemplateTraits:
+        return TemplateTraits.of(self._template)
 
     def info(self) -> dict[str, Any]:
         """What a client needs in order to do without a tokenizer of its own."""
@@ -81,84 +85,122 @@ class Prompter:
         return Prompt(prompt, self._stop_ids, salt, grammar=answer_grammar(answer) if answer else None)
 
     def chat(self, conversation: Conversation, salt: str = "", most_tokens: int = MOST_TOKENS) -> Prompt:
-        messages = [self._message(message) for message in conversation.messages]
-        variables = self._encoder.as_text(conversation.chat_template_kwargs, tags=False) | {
-            "messages": messages,
-            "add_generation_prompt": conversation.ending == "new_turn",
-        }
-        if conversation.tools:
-            variables["tools"] = self._encoder.as_text(conversation.tools, tags=False)
-        if conversation.ending == "open":
-            last = messages[-1] | {"content": messages[-1]["content"] + _PROBE}
-            text, found, _ = self._template.render(variables | {"messages": [*messages[:-1], last]}).rpartition(_PROBE)
-            if not found:
-                raise RequestError("The model's chat template leaves out the message to be continued.", "messages")
-        else:
-            text = self._template.render(variables)
+        variables = self._variables(conversation)
+        text = self._render_open(variables) if conversation.ending == "open" else self._template.render(variables)
         self._encoder.refuse_endless(text, most_tokens)
         pieces = self._encoder.split(text)
         ids, starts = self._encoder.encode(pieces, salt)
-        habits, controls, tag = self._habits, self.tokenizer.control_ids, pieces[-1][0]
-        opened = tag == THINK_START or text.rstrip().endswith(THINK_START)
-        left_to_model = habits.opens_thinking and conversation.ending == "new_turn" and tag != THINK_END
-        thinking_start = controls.get(THINK_START) if left_to_model and not opened else None
+
+        # Either the prompt has opened the thinking, or it leaves that to the model, or there is none.
+        traits = self._traits
+        last_control = pieces[-1].control
+        opened = last_control == THINK_START or text.rstrip().endswith(THINK_START)
+        left_to_model = traits.opens_thinking and conversation.ending == "new_turn" and last_control != THINK_END
+        thinking_start = self.tokenizer.control_ids.get(THINK_START) if left_to_model and not opened else None
         thinking = opened or thinking_start is not None
-        places = hints(pieces, starts, self._end_of_turn, opened, habits.drops_think_tag)
+
+        positions = hints(pieces, starts, self._end_of_turn, opened, traits.drops_think_tag)
         return Prompt(
             ids,
             self._stop_ids,
             salt,
             conversation,
-            hints=sorted({min(place, len(ids) - 1) for place in places}),
+            hints=sorted({min(position, len(ids) - 1) for position in positions}),
             thinking=thinking,
             thinking_start=thinking_start,
-            thinking_end=controls.get(THINK_END) if thinking else None,
-            grammar=reply_grammar(conversation, thinking, habits.call_form),
+            thinking_end=self.tokenizer.control_ids.get(THINK_END) if thinking else None,
+            grammar=reply_grammar(conversation, thinking, traits.call_form),
             variables=variables,
             starts=starts,
-            call_form=habits.call_form,
+            call_form=traits.call_form,
         )
 
     def look_ahead(self, prompt: Prompt, reply: Message) -> LookAhead:
         """The history with this reply, as its client may send it back, up to where the next message starts."""
         assert prompt.conversation
-        followers = ["tool", "user"] if reply.tool_calls else ["user"]
-        forms = [(reply, role) for role in followers]
-        if reply.reasoning_content and not any(message.reasoning_content for message in prompt.conversation.messages):
-            forms.append((reply.model_copy(update={"reasoning_content": None}), followers[0]))  # a client that drops it
+        next_roles = ["tool", "user"] if reply.tool_calls else ["user"]
+        guesses = [(reply, role) for role in next_roles]
+        client_keeps_reasoning = any(message.reasoning_content for message in prompt.conversation.messages)
+        if reply.reasoning_content and not client_keeps_reasoning:
+            without_reasoning = reply.model_copy(update={"reasoning_content": None})
+            guesses.append((without_reasoning, next_roles[0]))
         prompts: list[Sequence[int]] = []
-        for message, role in forms:
+        for sent_back, next_role in guesses:
             with suppress(RequestError):  # a template may refuse such a history
-                messages = [*prompt.variables["messages"], self._message(message), {"role": role, "content": _PROBE}]
-                text, probe, _ = self._template.render(prompt.variables | {"messages": messages}).partition(_PROBE)
-                *pieces, (control, _) = self._encoder.split(text)
-                if probe and (ids := self._encoder.encode([*pieces, (control, "")], prompt.salt)[0]) not in prompts:
+                ids = self._history_before(next_role, prompt, sent_back)
+                if ids is not None and ids not in prompts:
                     prompts.append(ids)
         return LookAhead(prompts, prompt.salt)
 
     def message_at(self, prompt: Prompt, position: int) -> int | None:
         """The index of the message to whose turn a token belongs, if the template lets that be seen."""
-        if not prompt.conversation:
-            return None
-        messages = prompt.variables["messages"]
-        probed = [message | {"content": message["content"] + _PROBE} for message in messages]
-        try:
-            pieces = self._encoder.split(self._template.render(prompt.variables | {"messages": probed}))
-        except RequestError:
+        last_pieces = self._last_piece_of_each_message(prompt)
+        if last_pieces is None:
             return None
         piece = bisect_right(prompt.starts, position) - 1
-        # A message reaches to the end of its turn, or only of its piece if another shares the turn.
-        ends: list[int] = []
-        open_turn = False
-        for n, (control, text) in enumerate(pieces):
-            if open_turn and control == self._end_of_turn:
-                ends[-1], open_turn = n, False
-            ends += [n] * text.count(_PROBE)
-            open_turn |= _PROBE in text
-        index = bisect_right(ends, piece - 1)
-        return index if len(ends) == len(messages) and index < len(ends) else None
+        index = bisect_left(last_pieces, piece)
+        return index if index < len(last_pieces) else None
+
+    def _variables(self, conversation: Conversation) -> dict[str, Any]:
+        """What the template is given."""
+        messages = [self._message(message) for message in conversation.messages]
+        variables: dict[str, Any] = self._encoder.as_text(conversation.chat_template_kwargs, tags=False)
+        variables["messages"] = messages
+        variables["add_generation_prompt"] = conversation.ending == "new_turn"
+        if conversation.tools:
+            variables["tools"] = self._encoder.as_text(conversation.tools, tags=False)
+        return variables
 
     def _message(self, message: Message) -> dict[str, Any]:
         # The model writes tags such as <think>, and a system prompt may teach them; other text only quotes them.
         fields: dict[str, Any] = self._encoder.as_text(message.for_template(), tags=message.role in ("user", "tool"))
         return fields
+
+    def _render_open(self, variables: dict[str, Any]) -> str:
+        """The conversation up to the end of its last message's content, which the model is to continue."""
+        *earlier, last = variables["messages"]
+        rendered = self._template.render(variables | {"messages": [*earlier, _with_probe(last)]})
+        text, probe, _ = rendered.rpartition(_PROBE)
+        if not probe:
+            raise RequestError("The model's chat template leaves out the message to be continued.", "messages")
+        return text
+
+    def _history_before(self, next_role: str, prompt: Prompt, reply: Message) -> Sequence[int] | None:
+        """The ids up to the last control token before the next message's content. None if the template omits that."""
+        messages = [*prompt.variables["messages"], self._message(reply), {"role": next_role, "content": _PROBE}]
+        rendered = self._template.render(prompt.variables | {"messages": messages})
+        text, probe, _ = rendered.partition(_PROBE)
+        if not probe:
+            return None
+        *pieces, last = self._encoder.split(text)
+        # The text after that control token could merge with the content into other tokens.
+        ids, _starts = self._encoder.encode([*pieces, Piece(last.control, "")], prompt.salt)
+        return ids
+
+    def _last_piece_of_each_message(self, prompt: Prompt) -> list[int] | None:
+        """A message reaches to the end of its turn, or only of its piece if another shares the turn.
+
+        None unless the template writes each message's content exactly once.
+        """
+        if not prompt.conversation:
+            return None
+        messages = [_with_probe(message) for message in prompt.variables["messages"]]
+        try:
+            rendered = self._template.render(prompt.variables | {"messages": messages})
+        except RequestError:
+            return None
+        last_pieces: list[int] = []
+        turn_is_open = False
+        for index, piece in enumerate(self._encoder.split(rendered)):
+            if turn_is_open and piece.control == self._end_of_turn:
+                last_pieces[-1] = index
+                turn_is_open = False
+            for _ in range(piece.text.count(_PROBE)):
+                last_pieces.append(index)
+                turn_is_open = True
+        return last_pieces if len(last_pieces) == len(messages) else None
+
+
+def _with_probe(message: dict[str, Any]) -> dict[str, Any]:
+    """The message with a mark at the end of its content."""
+    return message | {"content": message["content"] + _PROBE}

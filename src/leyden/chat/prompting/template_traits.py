@@ -17,7 +17,7 @@ _CALL = {"id": "a", "type": "function", "function": {"name": "probe", "arguments
 
 
 @dataclass(frozen=True)
-class Habits:
+class TemplateTraits:
     call_form: CallForm  # the one that reads a rendered call back, or XML if none does
     opens_thinking: bool  # the prompt has tags only to turn thinking off: otherwise the model writes <think>
     drops_think_tag: bool  # a turn that loses its thinking loses <think> too

@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from leyden.server.served_model import ANY_MODEL, Service
+from leyden.server.served_model import ANY_MODEL, ServedModel
 from leyden.server.transport import Json
 
 # Codex puts this in place of its own system prompt.
@@ -16,27 +16,27 @@ End with a short account of what you did and what you could not check.
 """
 
 
-def card(service: Service) -> Json:
+def card(served: ServedModel) -> Json:
     return {
-        "id": service.name,
+        "id": served.name,
         "object": "model",
-        "created": service.started,
+        "created": served.started,
         "owned_by": "leyden",
-        "max_model_len": service.engine.info.max_model_len,
+        "max_model_len": served.engine.info.max_model_len,
         "type": "model",
-        "display_name": service.name,
-        "created_at": datetime.fromtimestamp(service.started, UTC).isoformat(),
+        "display_name": served.name,
+        "created_at": datetime.fromtimestamp(served.started, UTC).isoformat(),
     }
 
 
-def _for_codex(service: Service, name: str) -> Json:
+def _for_codex(served: ServedModel, name: str) -> Json:
     return {
         "slug": name,
         "display_name": name,
-        "context_window": service.engine.info.max_model_len,
+        "context_window": served.engine.info.max_model_len,
         "base_instructions": _INSTRUCTIONS,
         "shell_type": "default",
-        "visibility": "list" if name == service.name else "hide",
+        "visibility": "list" if name == served.name else "hide",
         "supported_in_api": True,
         "priority": 0,
         "truncation_policy": {"mode": "tokens", "limit": 10_000},
@@ -48,7 +48,7 @@ def _for_codex(service: Service, name: str) -> Json:
     }
 
 
-def listing(service: Service) -> Json:
-    catalog = [_for_codex(service, name) for name in dict.fromkeys((service.name, ANY_MODEL))]
-    pages = {"has_more": False, "first_id": service.name, "last_id": service.name}
-    return {"object": "list", "data": [card(service)], "models": catalog} | pages
+def listing(served: ServedModel) -> Json:
+    catalog = [_for_codex(served, name) for name in dict.fromkeys((served.name, ANY_MODEL))]
+    pages = {"has_more": False, "first_id": served.name, "last_id": served.name}
+    return {"object": "list", "data": [card(served)], "models": catalog} | pages

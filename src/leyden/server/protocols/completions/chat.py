@@ -13,10 +13,10 @@ from leyden.chat.parsing.reply import Delta
 from leyden.engine.types import MAX_TOP_LOGPROBS
 from leyden.errors import RequestError
 from leyden.server.fields import Unsupported
-from leyden.server.generation import Generation, Run, Step
+from leyden.server.generation import Choice, Generation, Update
 from leyden.server.protocols.completions.chat_request import ConversationFields
 from leyden.server.protocols.completions.choices import ChoiceFields, ChoiceWriter
-from leyden.server.served_model import Service, new_id
+from leyden.server.served_model import ServedModel, new_id
 from leyden.server.transport import Json
 
 
@@ -38,36 +38,44 @@ class ChatFields(ChoiceFields, ConversationFields):
 class _Writer(ChoiceWriter):
     def __init__(self, generation: Generation, fields: ChatFields) -> None:
         super().__init__(generation, fields, "chat.completion.chunk" if fields.stream else "chat.completion")
-        self._fields, self._service = fields, generation.service
-        self._prompt_ids = {"prompt_token_ids": list(generation.runs[0].prompt.ids)} if fields.return_token_ids else {}
+        self._fields, self._served = fields, generation.served
+        self._prompt_ids = (
+            {"prompt_token_ids": list(generation.choices[0].prompt.ids)} if fields.return_token_ids else {}
+        )
         self._calls: Counter[int] = Counter()  # begun, in each choice
 
     def opening(self) -> list[Json]:
         delta = {"delta": {"role": "assistant", "content": ""}}
-        first, *rest = (self.envelope | {"choices": [self.choice(run, []) | delta]} for run in self.generation.runs)
+        first, *rest = (
+            self.envelope | {"choices": [self.common_fields(choice, []) | delta]} for choice in self.generation.choices
+        )
         return [first | self._prompt_ids, *rest]
 
-    def chunk(self, run: Run, step: Step | None) -> Json:
-        if step is None:
-            return self._choice(run, []) | {"delta": {"content": ""}}
+    def chunk(self, choice: Choice, update: Update | None) -> Json:
+        if update is None:
+            return self._choice_fields(choice, []) | {"delta": {"content": ""}}
         calls: list[Json] = []
-        for event in step.events:
+        for event in update.events:
             if isinstance(event, CallStart):
                 function = {"name": event.name, "arguments": ""}
                 calls.append(
-                    {"index": self._calls[run.index], "id": event.id, "type": "function", "function": function}
+                    {"index": self._calls[choice.index], "id": event.id, "type": "function", "function": function}
                 )
-                self._calls[run.index] += 1
+                self._calls[choice.index] += 1
             elif isinstance(event, Arguments):
-                calls = calls or [{"index": self._calls[run.index] - 1, "function": {"arguments": ""}}]
+                calls = calls or [{"index": self._calls[choice.index] - 1, "function": {"arguments": ""}}]
                 calls[-1]["function"]["arguments"] += event.json
-        content = {"content": step.delta.text} if step.delta.text else {}
-        return self._choice(run, [step.delta]) | {"delta": content | self._extras(step.delta.reasoning, calls)}
+        content = {"content": update.delta.text} if update.delta.text else {}
+        return self._choice_fields(choice, [update.delta]) | {
+            "delta": content | self._extras(update.delta.reasoning, calls)
+        }
 
-    def answer(self, run: Run) -> Json:
-        calls = run.reply.calls()
-        message = {"role": "assistant", "content": run.reply.text() or (None if calls else "")}
-        return self._choice(run, run.reply.deltas) | {"message": message | self._extras(run.reply.reasoning(), calls)}
+    def answer(self, choice: Choice) -> Json:
+        calls = choice.reply.calls()
+        message = {"role": "assistant", "content": choice.reply.text() or (None if calls else "")}
+        return self._choice_fields(choice, choice.reply.deltas) | {
+            "message": message | self._extras(choice.reply.reasoning(), calls)
+        }
 
     def whole(self) -> Json:
         return super().whole() | self._prompt_ids
@@ -78,22 +86,22 @@ class _Writer(ChoiceWriter):
         fields = {"reasoning_content": reasoning, "reasoning": reasoning, "tool_calls": calls}
         return {name: value for name, value in fields.items() if value}
 
-    def _choice(self, run: Run, deltas: Sequence[Delta]) -> Json:
+    def _choice_fields(self, choice: Choice, deltas: Sequence[Delta]) -> Json:
         if not self._fields.logprobs:
-            return self.choice(run, deltas)
+            return self.common_fields(choice, deltas)
         content = [
             self._logprob(delta.token_id, delta.logprob)
             | {"top_logprobs": [self._logprob(*other) for other in delta.top_logprobs]}
             for delta in deltas
         ]
-        return self.choice(run, deltas) | {"logprobs": {"content": content}}
+        return self.common_fields(choice, deltas) | {"logprobs": {"content": content}}
 
     def _logprob(self, token: int, logprob: float | None) -> Json:
-        service = self._service
-        return {"token": service.token_text(token), "logprob": logprob, "bytes": list(service.token_bytes(token))}
+        served = self._served
+        return {"token": served.token_text(token), "logprob": logprob, "bytes": list(served.token_bytes(token))}
 
 
-def chat(service: Service, fields: ChatFields) -> Response:
+def chat(served: ServedModel, fields: ChatFields) -> Response:
     if fields.top_logprobs and not fields.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
     sampling = fields.sampling(
@@ -102,6 +110,6 @@ def chat(service: Service, fields: ChatFields) -> Response:
         fields.budget(fields.reasoning_effort),
     )
     conversation = fields.conversation(fields.structure(fields.response_format, "response_format"))
-    prompt = service.prompt(conversation, fields.cache_salt)
-    generation = Generation(service, fields, [prompt], sampling, new_id("chatcmpl-"))
+    prompt = served.prompt(conversation, fields.cache_salt)
+    generation = Generation(served, fields, [prompt], sampling, new_id("chatcmpl-"))
     return generation.response(_Writer(generation, fields))

@@ -7,7 +7,7 @@ from leyden.chat.parsing.reply import Delta
 from leyden.errors import LeydenError
 from leyden.server.errors import Fault
 from leyden.server.fields import GenerationFields, Part
-from leyden.server.generation import Generation, Run, Step
+from leyden.server.generation import Choice, Generation, Update
 from leyden.server.protocols.formats import Format, StructureFields
 from leyden.server.transport import Json
 
@@ -28,22 +28,22 @@ class ChoiceWriter(ABC):
 
     def __init__(self, generation: Generation, fields: ChoiceFields, kind: str) -> None:
         self.generation, self._options = generation, fields.stream_options
-        self.envelope = generation.service.envelope(generation.id, kind)
+        self.envelope = generation.served.envelope(generation.id, kind)
         self._with_ids = fields.return_token_ids
         self._sent_tokens, self._finished = 0, set[int]()
 
     @abstractmethod
-    def chunk(self, run: Run, step: Step | None) -> Json:
-        """A choice that holds one step, or nothing."""
+    def chunk(self, choice: Choice, update: Update | None) -> Json:
+        """A choice that holds one update, or nothing."""
 
     @abstractmethod
-    def answer(self, run: Run) -> Json: ...
+    def answer(self, choice: Choice) -> Json: ...
 
-    def choice(self, run: Run, deltas: Sequence[Delta]) -> Json:
+    def common_fields(self, choice: Choice, deltas: Sequence[Delta]) -> Json:
         finish = deltas[-1].finish_reason if deltas else None
         ids = {"token_ids": [delta.token_id for delta in deltas]} if self._with_ids else {}
-        stop_reason = run.reply.stop_reason if finish else None
-        return {"index": run.index, "logprobs": None, "finish_reason": finish, "stop_reason": stop_reason} | ids
+        stop_reason = choice.reply.stop_reason if finish else None
+        return {"index": choice.index, "logprobs": None, "finish_reason": finish, "stop_reason": stop_reason} | ids
 
     def usage(self, completion: int | None = None) -> Json:
         usage = self.generation.usage()
@@ -59,18 +59,18 @@ class ChoiceWriter(ABC):
     def opening(self) -> list[Json]:
         return []
 
-    def step(self, step: Step) -> list[Json]:
+    def update(self, update: Update) -> list[Json]:
         self._sent_tokens += 1
-        event = self.envelope | {"choices": [self.chunk(step.run, step)]}
+        event = self.envelope | {"choices": [self.chunk(update.choice, update)]}
         if self._options.include_usage and self._options.continuous_usage_stats:
             event["usage"] = self.usage(self._sent_tokens)
-        if step.delta.finish_reason:
-            self._finished.add(step.run.index)
-        return [event | self.generation.account() if len(self._finished) == len(self.generation.runs) else event]
+        if update.delta.finish_reason:
+            self._finished.add(update.choice.index)
+        return [event | self.generation.account() if len(self._finished) == len(self.generation.choices) else event]
 
     def keep_alive(self) -> list[Json]:
-        run = next(run for run in self.generation.runs if run.index not in self._finished)
-        return [self.envelope | {"choices": [self.chunk(run, None)]}]
+        choice = next(choice for choice in self.generation.choices if choice.index not in self._finished)
+        return [self.envelope | {"choices": [self.chunk(choice, None)]}]
 
     def closing(self) -> list[Json]:
         last = self.envelope | {"choices": [], "usage": self.usage()} | self.generation.account()
@@ -80,5 +80,5 @@ class ChoiceWriter(ABC):
         return [Fault.of(error).for_openai()]
 
     def whole(self) -> Json:
-        choices = [self.answer(run) for run in self.generation.runs]
+        choices = [self.answer(choice) for choice in self.generation.choices]
         return self.envelope | {"choices": choices, "usage": self.usage()} | self.generation.account()

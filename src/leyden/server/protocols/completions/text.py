@@ -9,9 +9,9 @@ from pydantic import Field, field_validator
 from leyden.chat.parsing.reply import Delta
 from leyden.errors import RequestError
 from leyden.server.fields import MAX_REPLIES, Unsupported
-from leyden.server.generation import Generation, Run, Step
+from leyden.server.generation import Choice, Generation, Update
 from leyden.server.protocols.completions.choices import ChoiceFields, ChoiceWriter
-from leyden.server.served_model import Service, new_id
+from leyden.server.served_model import ServedModel, new_id
 from leyden.server.transport import Json
 
 
@@ -46,41 +46,41 @@ class CompletionFields(ChoiceFields):
 class _Writer(ChoiceWriter):
     def __init__(self, generation: Generation, fields: CompletionFields) -> None:
         super().__init__(generation, fields, "text_completion")
-        self._fields, self._service = fields, generation.service
+        self._fields, self._served = fields, generation.served
         self._offsets: dict[int, int] = {}  # of each choice that has begun
 
-    def chunk(self, run: Run, step: Step | None) -> Json:
-        if step:
-            return self._choice(run, [step.delta])
-        logprobs = None if self._fields.logprobs is None else self._logprobs(run.index, [])
-        return self.choice(run, []) | {"text": "", "logprobs": logprobs}
+    def chunk(self, choice: Choice, update: Update | None) -> Json:
+        if update:
+            return self._choice_fields(choice, [update.delta])
+        logprobs = None if self._fields.logprobs is None else self._logprobs(choice.index, [])
+        return self.common_fields(choice, []) | {"text": "", "logprobs": logprobs}
 
-    def answer(self, run: Run) -> Json:
-        return self._choice(run, run.reply.deltas)
+    def answer(self, choice: Choice) -> Json:
+        return self._choice_fields(choice, choice.reply.deltas)
 
     def usage(self, completion: int | None = None) -> Json:
         return super().usage(completion if self._fields.longest else 0)
 
-    def _choice(self, run: Run, deltas: Sequence[Delta]) -> Json:
-        fields, first = self._fields, run.index not in self._offsets
-        self._offsets.setdefault(run.index, 0)
+    def _choice_fields(self, choice: Choice, deltas: Sequence[Delta]) -> Json:
+        fields, first = self._fields, choice.index not in self._offsets
+        self._offsets.setdefault(choice.index, 0)
         # With no room for a reply, a token is still drawn, and left out.
         deltas = deltas if fields.longest else []
-        choice = self.choice(run, deltas) | ({} if fields.longest else {"finish_reason": "length"})
-        choice["text"] = "".join(delta.text for delta in deltas)
+        written = self.common_fields(choice, deltas) | ({} if fields.longest else {"finish_reason": "length"})
+        written["text"] = "".join(delta.text for delta in deltas)
         if fields.return_token_ids:
-            choice["prompt_token_ids"] = run.prompt.ids if first else None
+            written["prompt_token_ids"] = choice.prompt.ids if first else None
         if fields.echo and first:
-            given = fields.prompt[run.index // fields.n]
-            echoed = given if isinstance(given, str) else self._service.prompter.tokenizer.decode(given)
-            choice["text"] = echoed + choice["text"]
-            scored = zip(run.prompt.ids[1:], run.start.scores, strict=False)
+            given = fields.prompt[choice.index // fields.n]
+            echoed = given if isinstance(given, str) else self._served.prompter.tokenizer.decode(given)
+            written["text"] = echoed + written["text"]
+            scored = zip(choice.prompt.ids[1:], choice.start.scores, strict=False)
             rest = [Delta(token_id=id, logprob=score.chosen, top_logprobs=score.top) for id, score in scored]
-            deltas = [Delta(token_id=run.prompt.ids[0]), *rest, *deltas]
-        return choice if fields.logprobs is None else choice | {"logprobs": self._logprobs(run.index, deltas)}
+            deltas = [Delta(token_id=choice.prompt.ids[0]), *rest, *deltas]
+        return written if fields.logprobs is None else written | {"logprobs": self._logprobs(choice.index, deltas)}
 
     def _logprobs(self, index: int, deltas: Sequence[Delta]) -> Json:
-        text = self._service.token_text
+        text = self._served.token_text
         tokens, offsets, tops = [text(delta.token_id) for delta in deltas], [], []
         for token, delta in zip(tokens, deltas, strict=True):
             offsets.append(self._offsets[index])
@@ -93,13 +93,13 @@ class _Writer(ChoiceWriter):
         return {"tokens": tokens, "token_logprobs": chosen, "top_logprobs": tops, "text_offset": offsets}
 
 
-def complete(service: Service, fields: CompletionFields) -> Response:
+def complete(served: ServedModel, fields: CompletionFields) -> Response:
     if len(fields.prompt) * fields.n > MAX_REPLIES:
         raise RequestError(f"The prompts times n are more than the limit of {MAX_REPLIES} replies.", "n")
     sampling = fields.sampling(fields.longest or int(fields.echo), fields.logprobs)
-    answer, salt = fields.structure(fields.response_format, "response_format"), service.salt(fields.cache_salt)
-    most = service.engine.info.max_model_len - 1
-    prompts = [service.prompter.raw(raw, fields.add_special_tokens, salt, answer, most) for raw in fields.prompt]
+    answer, salt = fields.structure(fields.response_format, "response_format"), served.salt(fields.cache_salt)
+    most = served.engine.info.max_model_len - 1
+    prompts = [served.prompter.raw(raw, fields.add_special_tokens, salt, answer, most) for raw in fields.prompt]
     scored = fields.echo and fields.logprobs is not None
-    generation = Generation(service, fields, prompts, sampling, new_id("cmpl-"), scored)
+    generation = Generation(served, fields, prompts, sampling, new_id("cmpl-"), scored)
     return generation.response(_Writer(generation, fields))

@@ -7,9 +7,9 @@ from fastapi import Response
 from leyden.chat.parsing.events import Arguments, CallEnd, CallStart, Event, Reasoning, Text
 from leyden.errors import LeydenError
 from leyden.server.errors import Fault
-from leyden.server.generation import Generation, Step
+from leyden.server.generation import Generation, Update
 from leyden.server.protocols.messages.request import MessageFields, signature
-from leyden.server.served_model import Service, new_id
+from leyden.server.served_model import ServedModel, new_id
 from leyden.server.transport import Json, json_response
 
 _THINKING, _TEXT = {"type": "thinking", "thinking": "", "signature": ""}, {"type": "text", "text": ""}
@@ -24,7 +24,7 @@ class _Writer:
     named_events = True
 
     def __init__(self, generation: Generation, fields: MessageFields) -> None:
-        self._generation, self._run = generation, generation.runs[0]
+        self._generation, self._choice = generation, generation.choices[0]
         self._hide_thinking = fields.thinking is not None and fields.thinking.display == "omitted"
         self._started = False
         self._content: list[Json] = []
@@ -36,15 +36,15 @@ class _Writer:
         """The message starts with the first token, or the first keep-alive, so that its usage is right if it can be."""
         return []
 
-    def step(self, step: Step) -> list[Json]:
-        events = self._start() + [one for event in step.events for one in self._write(event)]
-        return events + self._close() if step.delta.finish_reason else events
+    def update(self, update: Update) -> list[Json]:
+        events = self._start() + [one for event in update.events for one in self._write(event)]
+        return events + self._close() if update.delta.finish_reason else events
 
     def keep_alive(self) -> list[Json]:
         """Some clients tire of pings alone."""
         events = [*self._start(), {"type": "ping"}]
         if self._index < 0:
-            events += self._enter(_THINKING if self._run.prompt.thinking else _TEXT)
+            events += self._enter(_THINKING if self._choice.prompt.thinking else _TEXT)
         return events + self._add("") if self._open else events
 
     def closing(self) -> list[Json]:
@@ -59,7 +59,7 @@ class _Writer:
 
     def _message(self) -> Json:
         names = {"id": self._generation.id, "type": "message", "role": "assistant"}
-        return names | {"model": self._generation.service.name, "usage": self._usage()}
+        return names | {"model": self._generation.served.name, "usage": self._usage()}
 
     def _usage(self) -> Json:
         usage = self._generation.usage()
@@ -72,7 +72,7 @@ class _Writer:
         }
 
     def _ending(self) -> Json:
-        reply = self._run.reply
+        reply = self._choice.reply
         if reply.finish == "stop" and isinstance(reply.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": reply.stop_reason}
         reason = {"length": "max_tokens", "tool_calls": "tool_use"}.get(reply.finish or "", "end_turn")
@@ -127,13 +127,13 @@ class _Writer:
         return {"type": "content_block_delta", "index": self._index, "delta": delta}
 
 
-def create_message(service: Service, fields: MessageFields) -> Response:
+def create_message(served: ServedModel, fields: MessageFields) -> Response:
     sampling = fields.sampling(fields.max_tokens, budget=fields.thinking_budget())
-    prompt = service.prompt(fields.conversation(), fields.cache_salt)
-    generation = Generation(service, fields, [prompt], sampling, new_id("msg_"))
+    prompt = served.prompt(fields.conversation(), fields.cache_salt)
+    generation = Generation(served, fields, [prompt], sampling, new_id("msg_"))
     return generation.response(_Writer(generation, fields))
 
 
-def count_tokens(service: Service, fields: MessageFields) -> Response:
-    prompt = service.prompter.chat(fields.conversation(), service.salt(fields.cache_salt))
+def count_tokens(served: ServedModel, fields: MessageFields) -> Response:
+    prompt = served.prompter.chat(fields.conversation(), served.salt(fields.cache_salt))
     return json_response({"input_tokens": len(prompt.ids)})

@@ -8,9 +8,9 @@ from fastapi import Response
 from leyden.chat.parsing.events import Arguments, CallEnd, CallStart, Event, Reasoning, Text
 from leyden.errors import LeydenError
 from leyden.server.errors import Fault
-from leyden.server.generation import Generation, Step
+from leyden.server.generation import Generation, Update
 from leyden.server.protocols.responses.request import ResponseFields
-from leyden.server.served_model import Service, new_id
+from leyden.server.served_model import ServedModel, new_id
 from leyden.server.transport import Json
 
 # For each type of item: the name of its events, and the field that they fill.
@@ -40,9 +40,9 @@ class _Writer:
     def keep_alive(self) -> list[Json]:
         return [self._event("in_progress", response=self._response("in_progress"))]
 
-    def step(self, step: Step) -> list[Json]:
-        events = [one for event in step.events for one in self._write(event)]
-        if finish := step.delta.finish_reason:
+    def update(self, update: Update) -> list[Json]:
+        events = [one for event in update.events for one in self._write(event)]
+        if finish := update.delta.finish_reason:
             events += self._leave("incomplete" if finish == "length" else "completed")
         return events
 
@@ -56,7 +56,7 @@ class _Writer:
         return [self._event("failed", response=self._response("failed") | {"error": reason})]
 
     def whole(self) -> Json:
-        usage, cut = self._generation.usage(), self._generation.runs[0].reply.finish == "length"
+        usage, cut = self._generation.usage(), self._generation.choices[0].reply.finish == "length"
         counts = {
             "input_tokens": usage.prompt,
             "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
@@ -74,7 +74,7 @@ class _Writer:
             "id": self._generation.id,
             "object": "response",
             "created_at": self._created,
-            "model": self._generation.service.name,
+            "model": self._generation.served.name,
             "status": status,
             "output": list(self._output),
             "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_unset=True),
@@ -152,8 +152,8 @@ class _Writer:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
 
-def respond(service: Service, fields: ResponseFields) -> Response:
+def respond(served: ServedModel, fields: ResponseFields) -> Response:
     sampling = fields.sampling(fields.max_output_tokens, budget=fields.budget(fields.reasoning.effort))
-    prompt = service.prompt(fields.conversation(), fields.cache_salt)
-    generation = Generation(service, fields, [prompt], sampling, new_id("resp_"))
+    prompt = served.prompt(fields.conversation(), fields.cache_salt)
+    generation = Generation(served, fields, [prompt], sampling, new_id("resp_"))
     return generation.response(_Writer(generation, fields))
