@@ -10,7 +10,7 @@ from statistics import median
 from benchmarks.agent import prose
 from benchmarks.arms import NO_CACHE_OR_DRAFTS, leyden, measure, new_store, write_trace
 from benchmarks.materials import SMOLLM, Materials
-from benchmarks.tables import spread
+from benchmarks.tables import spread, target
 from leyden.cli.lab_options import run
 from leyden.client.http import Client
 from leyden.client.runtime import counters
@@ -42,7 +42,8 @@ def load(materials: Materials, threads: int) -> bool:
     runs = [summary(cell) for name in study.evidence.cells for cell in study.cells(arm.name, name)]
     rates, lags = ([figures[name] for figures in runs] for name in ("output_tps", "client_lag_p99_ms"))
     print(f"\n{STREAMS} streams, {spread(rates, 0)} tokens/s in all; the loop's lag at p99 is {spread(lags)} ms.")
-    return median(rates) >= LEAST_RATE and median(lags) < MOST_LAG_MS
+    holds = median(rates) >= LEAST_RATE and median(lags) < MOST_LAG_MS
+    return target(f"{LEAST_RATE:,} tokens/s, with under {MOST_LAG_MS} ms of lag", holds)
 
 
 async def _side_by_side(materials: Materials) -> tuple[dict, dict]:
@@ -82,4 +83,5 @@ def aiperf(materials: Materials, threads: int) -> bool:
     print("\n| Figure | The lab | AIPerf | Gap |\n|---|---|---|---|")
     for name, (mine, other) in rows.items():
         print(f"| {name} | {mine:.2f} | {other:.2f} | {mine / other - 1:+.1%} |")
-    return all(abs(mine / other - 1) <= MOST_GAP for mine, other in rows.values())
+    widest = max(abs(mine / other - 1) for mine, other in rows.values())
+    return target(f"every gap is within {MOST_GAP:.0%}", widest <= MOST_GAP)

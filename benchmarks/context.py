@@ -6,6 +6,7 @@ import psutil
 
 from benchmarks.materials import Materials
 from benchmarks.paired import random_ids
+from benchmarks.tables import target
 from leyden.backends.base import PAGE_TOKENS
 from leyden.engine.engine import Engine
 from leyden.engine.types import EngineOptions, Request, Sampling
@@ -25,4 +26,5 @@ def compare(materials: Materials, threads: int) -> bool:
             pages, used = now // PAGE_TOKENS * engine.memory.pages.block_bytes, psutil.Process().memory_info()
             others.append((used.rss - used.shared - pages) >> 20)
             print(f"| {now:,} | {pages >> 20} | {others[-1]} |", flush=True)
-    return max(others) - others[0] <= MOST_GROWTH_MIB
+    growth = max(others) - others[0]
+    return target(f"the other memory grows by at most {MOST_GROWTH_MIB} MiB", growth <= MOST_GROWTH_MIB)

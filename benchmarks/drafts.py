@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.materials import SMOLLM_360M, Materials
 from benchmarks.paired import Lane, race, random_ids
 from benchmarks.residence import resident
-from benchmarks.tables import spread
+from benchmarks.tables import spread, target, verdict
 from leyden.chat.conversation import Conversation
 from leyden.chat.prompting.prompts import Prompter
 from leyden.engine.engine import Engine
@@ -72,10 +72,14 @@ def _step_costs(folder: Path, threads: int) -> bool:
         )
         projected = f"{tokens / cost:.2f}x at {tokens} tokens a step" if tokens else ""
         print(f"| {length} | {spread(verify[length], 2)} | {spread(draft[length], 2)} | {projected} |")
-    return statistics.median(verify[3]) <= MOST_VERIFY and statistics.median(draft[3]) <= MOST_DRAFT
+    verifies = target(
+        f"verifying 3 drafts takes at most {MOST_VERIFY} steps", statistics.median(verify[3]) <= MOST_VERIFY
+    )
+    drafts = target(f"making 3 drafts takes at most {MOST_DRAFT} steps", statistics.median(draft[3]) <= MOST_DRAFT)
+    return verifies and drafts
 
 
-def _against_off(name: str, folder: Path, threads: int, requests: list[Request], rounds: int) -> float:
+def _against_off(name: str, folder: Path, threads: int, requests: list[Request], rounds: int, least: float) -> bool:
     speeds, ratios = [], []
     for round in range(rounds):
         off, auto = lanes = [Lane(_engine(folder, threads, setting), requests) for setting in ("off", "auto")]
@@ -87,17 +91,18 @@ def _against_off(name: str, folder: Path, threads: int, requests: list[Request],
         load = auto.engine.load()
         del off, auto, lanes  # so that the next pair has their memory
     accepted = f"{load.accepted_tokens} of {load.draft_tokens}"
-    print(f"| {name} | {spread(speeds)} | {spread(ratios, 3)} | {accepted} |", flush=True)
-    return statistics.median(ratios)
+    holds = statistics.median(ratios) >= least
+    print(f"| {name} | {spread(speeds)} | {spread(ratios, 3)} | {accepted} | {least:g}x{verdict(holds)} |", flush=True)
+    return holds
 
 
 def compare(materials: Materials, threads: int, rounds: int) -> bool:
     full, small = materials.checkpoint("full"), find_model(SMOLLM_360M)
     with resident(full):
         holds = [_step_costs(full, threads)]
-    print("\n| Task | Off, tokens/s | Auto against off | Drafts accepted |\n|---|---|---|---|")
+    print("\n| Task | Off, tokens/s | Auto against off | Drafts accepted | Target |\n|---|---|---|---|---|")
     for name, requests in ("full, 1 stream", _requests(1, 256)), ("full, 16 streams", _requests(16, 40)):
-        holds.append(_against_off(name, full, threads, requests, rounds) >= 1 - MOST_LOSS)
+        holds.append(_against_off(name, full, threads, requests, rounds, 1 - MOST_LOSS))
 
     code, prompter = inspect.getsource(textwrap.indent), Prompter(small)
     paragraph = " ".join(heapq.__about__.split("\n\n")[2].split() + heapq.__about__.split("\n\n")[9].split())
@@ -116,5 +121,5 @@ def compare(materials: Materials, threads: int, rounds: int) -> bool:
     ):
         prompt = prompter.chat(Conversation.parse(messages=[{"role": "user", "content": text}]))
         request = prompt.request(0, Sampling(temperature=0, max_tokens=256))
-        holds.append(_against_off(f"SmolLM2-360M, {name}", small, threads, [request], rounds) >= least)
+        holds.append(_against_off(f"SmolLM2-360M, {name}", small, threads, [request], rounds, least))
     return all(holds)

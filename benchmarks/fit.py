@@ -5,6 +5,7 @@ import random
 from benchmarks.arms import leyden, new_store, write_trace
 from benchmarks.materials import Materials
 from benchmarks.paired import random_ids
+from benchmarks.tables import target
 from leyden.backends.base import SMALL_STEP_TOKENS
 from leyden.backends.machine import memory_limit
 from leyden.cli.lab_options import run
@@ -37,4 +38,4 @@ def compare(materials: Materials, threads: int) -> bool:
         gaps.append(computed.private_bytes / record.peak_private_bytes - 1)
         sizes = f"{computed.private_bytes >> 20:,} | {record.peak_private_bytes >> 20:,}"
         print(f"| {streams} | {context:,} | {sizes} | {gaps[-1]:+.1%} |", flush=True)
-    return max(map(abs, gaps)) <= MOST_GAP
+    return target(f"every gap is within {MOST_GAP:.0%}", max(map(abs, gaps)) <= MOST_GAP)

@@ -6,7 +6,7 @@ import statistics
 from benchmarks.agent import prose, session
 from benchmarks.arms import OURS, leyden, measure, write_trace
 from benchmarks.materials import Materials
-from benchmarks.tables import spread
+from benchmarks.tables import spread, target
 from leyden.chat.conversation import Conversation
 from leyden.chat.prompting.prompts import Prompter
 from leyden.lab.workloads import Trace
@@ -40,4 +40,4 @@ def compare(materials: Materials, threads: int) -> bool:
         first, *turns = cell.requests[start : start + 1 + TURNS]
         outside = [request.ttft_ms - request.server_timings["prompt_ms"] for request in turns]
         print(f"| {first.prompt_tokens:,} | {spread(outside, 0)} |")
-    return statistics.median(outside) < MOST_MS
+    return target(f"under {MOST_MS} ms at {LENGTHS[-1]:,} tokens", statistics.median(outside) < MOST_MS)

@@ -8,6 +8,7 @@ from pathlib import Path
 from benchmarks.agent import session
 from benchmarks.arms import OURS, THEIRS, leyden, measure, peer, write_trace
 from benchmarks.materials import Materials
+from benchmarks.tables import target
 from leyden.checkpoint.tokenizer import Tokenizer
 from leyden.lab.workloads import Trace
 
@@ -53,5 +54,5 @@ def compare(materials: Materials, threads: int) -> bool:
     totals = [sum(request.ttft_ms for request in requests) / 1000 for requests in (ours, theirs)]
     computed = [sum(request.computed_tokens for request in requests) for requests in (ours, theirs)]
     print(f"| All | | | {computed[0]}, {totals[0]:.1f} | {computed[1]}, {totals[1]:.1f} |")
-    print(f"\nLeyden takes {totals[0] / totals[1]:.2f} of the time (target: at most {MOST_RATIO:.2f}).")
-    return totals[0] <= MOST_RATIO * totals[1]
+    print(f"\nLeyden takes {totals[0] / totals[1]:.2f} of the time.")
+    return target(f"at most {MOST_RATIO:.2f} of the time", totals[0] <= MOST_RATIO * totals[1])

@@ -5,6 +5,7 @@ import random
 from benchmarks.materials import Materials
 from benchmarks.paired import Lane, race, random_ids
 from benchmarks.residence import read_through
+from benchmarks.tables import target
 from leyden.chat.grammars.reply import answer_grammar
 from leyden.chat.grammars.structure import Structure
 from leyden.engine.engine import Engine
@@ -37,4 +38,5 @@ def compare(materials: Materials, threads: int) -> bool:
     print(f"\n| Schema | Tokens/s | Cost |\n|---|---|---|\n| None | {free.rate:.1f} | |")
     for name, lane in zip(schemas, lanes, strict=True):
         print(f"| {name} | {lane.rate:.1f} | {1 - lane.rate / free.rate:.1%} |")
-    return all(lane.rate > (1 - MOST_LOSS) * free.rate for lane in lanes)
+    slowest = min(lane.rate for lane in lanes)
+    return target(f"a schema costs under {MOST_LOSS:.0%}", slowest > (1 - MOST_LOSS) * free.rate)

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from benchmarks.arms import NO_CACHE_OR_DRAFTS, OURS, PEER_NO_CACHE, THEIRS, Contender, leyden, measure, peer
 from benchmarks.materials import SMOLLM_360M, Materials
-from benchmarks.tables import compared, header, spread
+from benchmarks.tables import compared, header, spread, verdict
 from leyden.backends.cpu import _kernels
 from leyden.engine.loading import find_model
 from leyden.lab.analysis.measures import DECODE, PREFILL, Measure
@@ -77,17 +77,23 @@ def lightning(materials: Materials, threads: int, size: str, rounds: int) -> boo
         for cell in study.cells(OURS, decode)
     ]
     private = [max(run.peak_private_bytes for run in runs) / 2**30 for runs in starts]
-    print(f"| Decode, % of read bandwidth | {spread(shares)} | | | {LEAST_BANDWIDTH_SHARE:.0%} |")
-    print(f"| Python, sampling and HTTP, % of decode | {spread(outside)} | | | under {MOST_OUTSIDE_SHARE:.0%} |")
-    print(f"| GiB besides mapped files | {private[0]:.2f} | {private[1]:.2f} | | {MOST_PRIVATE_GIB} |")
+    fast = median(shares) >= 100 * LEAST_BANDWIDTH_SHARE
+    lean = median(outside) < 100 * MOST_OUTSIDE_SHARE
+    small = private[0] <= MOST_PRIVATE_GIB
+    for name, own_figure, peer_figure, goal, met in (
+        ("Decode, % of read bandwidth", spread(shares), "", f"{LEAST_BANDWIDTH_SHARE:.0%}", fast),
+        ("Python, sampling and HTTP, % of decode", spread(outside), "", f"under {MOST_OUTSIDE_SHARE:.0%}", lean),
+        ("GiB besides mapped files", f"{private[0]:.2f}", f"{private[1]:.2f}", f"at most {MOST_PRIVATE_GIB}", small),
+    ):
+        print(f"| {name} | {own_figure} | {peer_figure} | | {goal}{verdict(met)} |")
+        holds.append(met)
     print(
         f"| Major page faults, start included | {spread(ours.major_faults, 0)} | {spread(theirs.major_faults, 0)} | | |"
     )
     read, int8 = ([machine[name] for machine in ceilings] for name in ("read", "int8"))
     print(f"\nCeilings: {spread(read)} GB/s and {spread(int8, 0)} int8 GMAC/s, or", end=" ")
     print(f"{median(read) / gigabytes:.1f} tokens/s of decode and {median(int8) / gmac:.0f} of prefill.")
-    holds += [median(shares) >= 100 * LEAST_BANDWIDTH_SHARE, private[0] <= MOST_PRIVATE_GIB]
-    return all(holds) and median(outside) < 100 * MOST_OUTSIDE_SHARE
+    return all(holds)
 
 
 def smollm(materials: Materials, threads: int, rounds: int) -> bool:

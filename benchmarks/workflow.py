@@ -14,7 +14,7 @@ from temporalio import activity, workflow
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from benchmarks.materials import Materials
-from benchmarks.tables import spread
+from benchmarks.tables import spread, target
 from leyden.cli.lab_options import run
 from leyden.client.target import Target
 from leyden.extract.durable.coordinator import Cluster
@@ -84,7 +84,8 @@ async def _overhead(folder: Path, url: str) -> bool:
             f"| {name} | {spread(values)} | {spread([a / b for a, b in zip(values, bare, strict=True)], 2)} |",
             flush=True,
         )
-    return max(median(outside), median(whole)) <= MOST_RATIO * median(bare)
+    holds = max(median(outside), median(whole)) <= MOST_RATIO * median(bare)
+    return target(f"a section takes at most {MOST_RATIO}x the bare workflow", holds)
 
 
 async def _scaling(folder: Path, url: str) -> bool:
@@ -102,7 +103,9 @@ async def _scaling(folder: Path, url: str) -> bool:
             sys.exit(program.cause())
         found.append((seconds, peak))
         print(f"| {size:,} | {seconds:.1f} | {peak >> 20} | {program.peak_private_bytes >> 20} |", flush=True)
-    return found[1][0] <= MOST_SCALING * found[0][0] and found[1][1] <= MOST_GROWTH * found[0][1]
+    (few_seconds, few_peak), (many_seconds, many_peak) = found
+    holds = many_seconds <= MOST_SCALING * few_seconds and many_peak <= MOST_GROWTH * few_peak
+    return target(f"the larger run takes at most {MOST_SCALING}x the time and {MOST_GROWTH}x the memory", holds)
 
 
 def compare(materials: Materials, threads: int) -> bool:
