@@ -107,7 +107,7 @@ def test_an_agents_traffic_is_recorded_and_replayed(api, tmp_path):
 
 
 def test_tau2_is_driven_without_a_key_in_its_command(api, tmp_path):
-    """A stand-in that writes what the program does; docs/lab.md says what has run for real."""
+    """A stand-in that writes what the program does; docs/status.md says what has run for real."""
     program = tmp_path / "tau2"
     program.write_text(f"""#!{sys.executable}
 import json, os, pathlib, sys
