@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from itertools import takewhile
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -18,7 +19,8 @@ from pydantic_core import from_json
 from leyden.chat.grammars.structure import Structure
 from leyden.errors import RequestError
 
-MAX_MESSAGES, MAX_TOOLS = 20_000, 1024
+MAX_MESSAGES = 20_000
+MAX_TOOLS = 1024
 _RESERVED = ("messages", "tools", "add_generation_prompt")
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")  # differs in every request
 _TOOL_NAME = re.compile(r"[^\s<>]{1,256}")
@@ -46,7 +48,8 @@ def flatten(content: object) -> object:
     texts = []
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in _TEXT_PARTS or not isinstance(text := part.get("text", part.get("refusal")), str):
+        text = part.get("text", part.get("refusal")) if kind in _TEXT_PARTS else None
+        if not isinstance(text, str):
             other = f"only parts with text are supported, and one has the type {str(kind)[:40]!r}"
             raise ValueError(media_refusal(kind) or other)
         texts.append(text)
@@ -64,7 +67,9 @@ class Function(BaseModel):
         if isinstance(arguments, str):
             with suppress(ValueError):
                 arguments = from_json(arguments.strip() or "{}")
-        return {} if arguments is None else arguments if isinstance(arguments, dict) else {"arguments": arguments}
+        if arguments is None:
+            return {}
+        return arguments if isinstance(arguments, dict) else {"arguments": arguments}
 
 
 class ToolCall(BaseModel):
@@ -125,9 +130,12 @@ class Conversation(BaseModel):
     @classmethod
     def _one_system_turn(cls, messages: list[Message]) -> list[Message]:
         """Leading system messages join. Later ones keep their place, so that earlier tokens do not change."""
-        count = next((n for n, message in enumerate(messages) if message.role != "system"), len(messages))
-        text = "\n\n".join(filter(None, (_BILLING_LINE.sub("", message.content) for message in messages[:count])))
-        return [messages[0].model_copy(update={"content": text}), *messages[count:]] if count else messages
+        leading = list(takewhile(lambda message: message.role == "system", messages))
+        if not leading:
+            return messages
+        texts = [_BILLING_LINE.sub("", message.content) for message in leading]
+        joined = leading[0].model_copy(update={"content": "\n\n".join(filter(None, texts))})
+        return [joined, *messages[len(leading) :]]
 
     @field_validator("tools")
     @classmethod
@@ -158,8 +166,12 @@ class Conversation(BaseModel):
         return self
 
     def callable_functions(self) -> list[dict[str, Any]]:
-        functions = [tool["function"] for tool in self.tools if self.tool_choice != "none"]
-        return [f for f in functions if self.allowed_tools is None or f["name"] in self.allowed_tools]
+        if self.tool_choice == "none":
+            return []
+        functions = [tool["function"] for tool in self.tools]
+        if self.allowed_tools is None:
+            return functions
+        return [function for function in functions if function["name"] in self.allowed_tools]
 
     def callable_tools(self) -> dict[str, Any]:
         """The schema of each tool's parameters, by its name."""

@@ -19,21 +19,27 @@ def resolve(reference: Any, root: Any) -> Any:
         return None
     target = root
     for step in unquote(reference).split("/")[1:]:
-        steps = {str(n): item for n, item in enumerate(target)} if isinstance(target, list) else target
-        target = steps.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(steps, dict) else None
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
+        if not isinstance(target, dict):
+            return None
+        target = target.get(step.replace("~1", "/").replace("~0", "~"))  # a JSON pointer's escapes
     return target
 
 
 def alternatives(schema: Any, root: Any) -> Iterator[dict[str, Any]]:
     """A schema and all that it refers to or combines, each once."""
-    pending, seen = [schema], set()
+    pending = [schema]
+    seen = set()
     while pending:
-        if not isinstance(node := pending.pop(), dict) or id(node) in seen:
+        node = pending.pop()
+        if not isinstance(node, dict) or id(node) in seen:
             continue
         seen.add(id(node))
         yield node
         for key in ("anyOf", "oneOf", "allOf"):
-            pending += node[key] if isinstance(node.get(key), list) else []
+            if isinstance(node.get(key), list):
+                pending += node[key]
         pending.append(resolve(node.get("$ref"), root))
 
 

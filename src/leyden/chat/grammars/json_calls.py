@@ -13,7 +13,15 @@ def tool_rules(name: str, parameters: Any) -> list[str]:
     types = parameters.get("type", "object") if isinstance(parameters, dict) else None
     if "object" not in (types if isinstance(types, list) else [types]):
         raise UnenforceableError("its parameters are not an object")
-    listed, required = parameters.get("properties"), parameters.get("required", [])
-    complete = isinstance(listed, dict) and isinstance(required, list) and all(str(key) in listed for key in required)
-    closed = {"additionalProperties": False} if complete and not any(key in parameters for key in _COMBINING) else {}
-    return [f"{name}: {json_rule(closed | parameters | {'type': 'object'}, **CALL_SPACING)}"]
+    schema = parameters | {"type": "object"}
+    if _lists_every_parameter(parameters):
+        schema = {"additionalProperties": False} | schema
+    return [f"{name}: {json_rule(schema, **CALL_SPACING)}"]
+
+
+def _lists_every_parameter(schema: dict[str, Any]) -> bool:
+    if any(keyword in schema for keyword in _COMBINING):
+        return False
+    listed = schema.get("properties")
+    required = schema.get("required", [])
+    return isinstance(listed, dict) and isinstance(required, list) and all(str(key) in listed for key in required)

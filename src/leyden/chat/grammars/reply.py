@@ -24,34 +24,57 @@ start: ONLY_TEXT | text_and_opening calls
 
 
 def answer_grammar(answer: Structure) -> str:
-    lark = answer.lark()
-    if reason := compile_error(bundle := _bundle(lark)):
+    grammar = _bundle(answer.lark())
+    if reason := compile_error(grammar):
         raise refusal(answer.param, reason)
-    return bundle
+    return grammar
 
 
 def reply_grammar(conversation: Conversation, thinking: bool, form: CallForm) -> str | None:
     """None if the model may write what it likes."""
-    functions, answer = conversation.callable_functions(), conversation.answer
-    required, restricted = conversation.tool_choice == "required", conversation.allowed_tools is not None
-    if not (answer or (functions and (required or restricted or any(f.get("strict") is True for f in functions)))):
+    functions = conversation.callable_functions()
+    answer = conversation.answer
+    required = conversation.tool_choice == "required"
+    restricted = conversation.allowed_tools is not None
+    strict = any(function.get("strict") is True for function in functions)
+    calls_are_constrained = bool(functions) and (required or restricted or strict)
+    if not answer and not calls_are_constrained:
         return None
-    options, lines, others = [], [], {}
+
+    options = []  # with which the reply may start
+    rules = []
+    subgrammars = {}
     if answer:
-        others["answer"] = json.loads(answer_grammar(answer))["grammars"][0]["lark_grammar"]
-        options += [] if required else ["@answer"]
+        subgrammars["answer"] = json.loads(answer_grammar(answer))["grammars"][0]["lark_grammar"]
+        if not required:
+            options.append("@answer")
     if functions:
-        check_size([function.get("parameters") for function in functions], "tools")
+        rules += _call_rules(functions, required, form)
         options.append("CALL calls")
-        names = [f"{literal(form.head(function['name']))} tool_{n}" for n, function in enumerate(functions)]
-        lines += [_TEXT, form.shared_rules, _CALLS, f"MARK: {literal(form.mark)}"]
-        lines.append(f"call: ({' | '.join(names)}) {literal(form.tail)}")
-        lines += [_tool(f"tool_{n}", function, required, form) for n, function in enumerate(functions)]
-    gap = r"/\n{1,2}/? " * thinking
-    lines.append(f"start: {gap}({' | '.join(options)})" if answer or required else _TEXT_OR_CALLS)
-    if reason := compile_error(grammar := _bundle("\n".join(lines), **others)):
-        raise refusal("tools" if functions or not answer else answer.param, reason)
+    if answer or required:
+        newlines_after_thinking = r"/\n{1,2}/? " if thinking else ""
+        rules.append(f"start: {newlines_after_thinking}({' | '.join(options)})")
+    else:
+        rules.append(_TEXT_OR_CALLS)
+
+    grammar = _bundle("\n".join(rules), **subgrammars)
+    if reason := compile_error(grammar):
+        raise refusal(answer.param if answer and not functions else "tools", reason)
     return grammar
+
+
+def _call_rules(functions: list[dict[str, Any]], required: bool, form: CallForm) -> list[str]:
+    """They define CALL, which opens a call, and `calls`, which is all that follows it."""
+    check_size([function.get("parameters") for function in functions], "tools")
+    alternatives = [f"{literal(form.head(function['name']))} tool_{n}" for n, function in enumerate(functions)]
+    return [
+        _TEXT,
+        form.shared_rules,
+        _CALLS,
+        f"MARK: {literal(form.mark)}",
+        f"call: ({' | '.join(alternatives)}) {literal(form.tail)}",
+        *(_tool(f"tool_{n}", function, required, form) for n, function in enumerate(functions)),
+    ]
 
 
 def _bundle(lark: str, **named: str) -> str:
@@ -73,6 +96,7 @@ def _tool(name: str, function: dict[str, Any], required: bool, form: CallForm) -
 
 @lru_cache(256)  # an agent sends the same tools every turn
 def _checked_rules(name: str, parameters: str, form: CallForm) -> tuple[str, str | None]:
+    """A tool's rules, and the reason if they cannot be enforced."""
     try:
         rules = "\n".join(form.tool_rules(name, json.loads(parameters)))
     except UnenforceableError as error:

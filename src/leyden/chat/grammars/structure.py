@@ -20,7 +20,9 @@ _CLOCK = r"(?:[01][0-9]|2[0-3]):[0-5][0-9]"
 _TIME = rf"{_CLOCK}:[0-5][0-9](?:\.[0-9]{{1,9}})?(?:Z|[+-]{_CLOCK})"
 _LABEL = r"[a-zA-Z0-9](?:[a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
 _OCTET = r"(?:25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
-_HEX, _HOURS = "[0-9a-fA-F]", r"T(?:[0-9]+H(?:[0-9]+M(?:[0-9]+S)?)?|[0-9]+M(?:[0-9]+S)?|[0-9]+S)"
+_HEX = "[0-9a-fA-F]"
+_HOURS = r"T(?:[0-9]+H(?:[0-9]+M(?:[0-9]+S)?)?|[0-9]+M(?:[0-9]+S)?|[0-9]+S)"
+# At each index, a pattern for that many groups of an IPv6 address.
 _GROUPS = [""] + [rf"{_HEX}{{1,4}}(?::{_HEX}{{1,4}}){{{n}}}" for n in range(8)]
 # The formats that llguidance enforces within JSON, for strings that stand bare in a call. Others are only notes.
 FORMATS = {
@@ -75,8 +77,10 @@ def json_rule(schema: Any, **options: str) -> str:
     """`oneOf` is read as `anyOf`. Any other keyword that cannot be enforced is an error."""
 
     def enforceable(node: dict[str, Any]) -> dict[str, Any]:
-        notes = ["x-guidance"] + ["format"] * (str(node.get("format")) not in FORMATS)
-        return {key: value for key, value in node.items() if key not in notes}
+        dropped = {"x-guidance"}  # llguidance's settings are not the client's to choose
+        if str(node.get("format")) not in FORMATS:
+            dropped.add("format")
+        return {key: value for key, value in node.items() if key not in dropped}
 
     settings = {"whitespace_flexible": False, "coerce_one_of": True} | options
     return "%json " + json.dumps(rewritten(schema, enforceable) | {"x-guidance": settings})

@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Iterator
-from itertools import count, product
-from typing import Any
+from itertools import chain, count, product
+from typing import Any, TypeAlias
 
 from leyden.chat.grammars.structure import CALL_SPACING, FORMATS, UnenforceableError, json_rule, literal, regex
 from leyden.chat.parsing.arguments import PYTHON_WORDS
@@ -18,19 +18,21 @@ any_parameters: ("<parameter=" /[^<>\s]{1,256}/ ">" any_value)*
 """
 _CLOSE = r'"\n</parameter>\n"'
 _MOST_UNORDERED = 64  # the bits in a rule's parameter
-_MOST_BRANCHES, _MOST_CHARACTERS = 512, 4 << 20
+_MOST_BRANCHES = 512
+_MOST_CHARACTERS = 4 << 20
 _OTHER_TYPES = ["object", "array", "number", "boolean", "null"]
 _UNENFORCEABLE = ("not", "if", "dependentRequired", "dependentSchemas", "dependencies", "propertyNames")
 
+_Branch: TypeAlias = list[dict[str, Any]]  # plain schemas that must all hold
 
-def _branches(
-    schema: Any, root: Any, depth: int = 0, visits: Iterator[int] | None = None
-) -> list[list[dict[str, Any]]]:
-    """The schema as alternatives, each a list of plain schemas that must all hold."""
-    if next(visits := visits or count()) > _MOST_BRANCHES:
+
+def _branches(schema: Any, root: Any, depth: int = 0, visits: Iterator[int] | None = None) -> list[_Branch]:
+    """The schema as alternatives, with its references and combinations multiplied out."""
+    visits = visits or count()
+    if next(visits) > _MOST_BRANCHES:
         raise UnenforceableError("a schema has too many alternatives")
     if isinstance(schema, bool):
-        return [[]] * schema
+        return [[]] if schema else []  # one branch that asks nothing, or none
     if not isinstance(schema, dict) or depth > 32:
         raise UnenforceableError("a schema is not an object, or a $ref leads nowhere or in a circle")
     if keyword := next((key for key in _UNENFORCEABLE if key in schema), None):
@@ -38,9 +40,11 @@ def _branches(
     if not all(isinstance(schema.get(key, []), list) for key in ("allOf", "anyOf", "oneOf", "enum", "required")):
         raise UnenforceableError("allOf, anyOf, oneOf, enum and required must be lists")
     referred = [resolve(schema["$ref"], root)] if "$ref" in schema else []
+    # One option of each choice must hold. What `$ref` and `allOf` demand is a choice with a single option.
     choices = [[part] for part in referred + schema.get("allOf", [])]
+    choices += [schema[key] for key in ("anyOf", "oneOf") if key in schema]
     branches = [[schema]]
-    for options in choices + [schema[key] for key in ("anyOf", "oneOf") if key in schema]:
+    for options in choices:
         others = [branch for option in options for branch in _branches(option, root, depth + 1, visits)]
         branches = [first + second for first, second in product(branches, others)]
         if len(branches) > _MOST_BRANCHES:
@@ -48,12 +52,14 @@ def _branches(
     return branches
 
 
-def _types(branch: list[dict[str, Any]]) -> set[str]:
+def _types(branch: _Branch) -> set[str]:
     types = {"string", "integer", *_OTHER_TYPES}
     for node in branch:
         if "type" in node:
             declared = set(map(str, node["type"] if isinstance(node["type"], list) else [node["type"]]))
-            types &= declared | {"integer"} if "number" in declared else declared
+            if "number" in declared:
+                declared.add("integer")
+            types &= declared
         if (values := _listed(node)) is not None:
             types &= set(map(type_of, values))
     return types
@@ -63,7 +69,7 @@ def _listed(node: dict[str, Any]) -> list[Any] | None:
     return [node["const"]] if "const" in node else node.get("enum")
 
 
-def _string_terminal(branch: list[dict[str, Any]]) -> str:
+def _string_terminal(branch: _Branch) -> str:
     """Empty for any text."""
     limits = []
     for node in branch:
@@ -83,33 +89,63 @@ def _string_terminal(branch: list[dict[str, Any]]) -> str:
 
 def _containing(pattern: str) -> str:
     """A schema's pattern may match anywhere, unless it is anchored. Each outermost alternative has its own anchors."""
-    options: list[list[str]] = [[]]
-    depth, in_class, characters = 0, False, iter(pattern)
-    for character in characters:
-        atom = character + next(characters, "") if character == "\\" else character
-        in_class = atom != "]" if in_class else atom == "["
-        depth += 0 if in_class else (atom == "(") - (atom == ")")
-        if atom == "|" and not depth and not in_class:
-            options.append([])
-        else:
-            options[-1].append(atom)
     terminals = []
-    for atoms in options:
-        start, end = atoms[:1] == ["^"], atoms[-1:] == ["$"]
-        terminals.append("TEXT " * (not start) + regex("".join(atoms[start : len(atoms) - end])) + " TEXT" * (not end))
+    for atoms in _outermost_alternatives(pattern):
+        before, after = "TEXT ", " TEXT"
+        if atoms[:1] == ["^"]:
+            before = ""
+            atoms.pop(0)
+        if atoms[-1:] == ["$"]:
+            after = ""
+            atoms.pop()
+        terminals.append(before + regex("".join(atoms)) + after)
     return " | ".join(terminals)
 
 
-def _alone(schema: Any, root: Any) -> dict[str, Any]:
-    """A parameter's schema without its strings, with whatever it refers to."""
+def _outermost_alternatives(pattern: str) -> list[list[str]]:
+    """A pattern cut at each | outside groups and classes. An atom is a character, or a backslash with the next one."""
+    alternatives: list[list[str]] = [[]]
+    depth = 0
+    in_class = False
+    characters = iter(pattern)
+    for character in characters:
+        atom = character + next(characters, "") if character == "\\" else character
+        if in_class:
+            in_class = atom != "]"
+        elif atom == "[":
+            in_class = True
+        elif atom == "(":
+            depth += 1
+        elif atom == ")":
+            depth -= 1
+        elif atom == "|" and depth == 0:
+            alternatives.append([])
+            continue
+        alternatives[-1].append(atom)
+    return alternatives
+
+
+def _without_strings(schema: Any, root: Any) -> dict[str, Any]:
+    """A parameter's schema for its values that are written as JSON. It stands alone, with whatever it refers to."""
 
     def rebased(node: dict[str, Any]) -> dict[str, Any]:
-        local = isinstance(node.get("$ref"), str) and node["$ref"].startswith("#")
         node = {key: value for key, value in node.items() if key not in ("$id", "$schema")}
-        return node | {"$ref": "#/$defs/root" + node["$ref"][1:]} if local else node
+        reference = node.get("$ref")
+        if isinstance(reference, str) and reference.startswith("#"):
+            node["$ref"] = "#/$defs/root" + reference[1:]
+        return node
 
-    alone = {"type": _OTHER_TYPES, "allOf": [rewritten(schema, rebased)]}
-    return alone | {"$defs": {"root": rewritten(root, rebased)}} if '"$ref"' in json.dumps(schema) else alone
+    alone: dict[str, Any] = {"type": _OTHER_TYPES, "allOf": [rewritten(schema, rebased)]}
+    if '"$ref"' in json.dumps(schema):
+        alone["$defs"] = {"root": rewritten(root, rebased)}
+    return alone
+
+
+def _admits(branch: _Branch, value: bool | None) -> bool:
+    if type_of(value) not in _types(branch):
+        return False
+    # By identity, since 1 == True.
+    return all(any(item is value for item in listed) for listed in map(_listed, branch) if listed)
 
 
 def _value(name: str, schema: Any, root: Any) -> list[str]:
@@ -120,45 +156,56 @@ def _value(name: str, schema: Any, root: Any) -> list[str]:
         return [f"{name}: any_value"]
     for word, spelling in PYTHON_WORDS.items():
         value = json.loads(spelling)
-        for branch in (branch for branch in branches if type_of(value) in _types(branch)):
-            bare += [literal(word)] * all(any(item is value for item in _listed(node) or [value]) for node in branch)
+        bare += [literal(word) for branch in branches if _admits(branch, value)]
     rules, options = [], []
     if bare:
         rules.append(f"{name.upper()}: (({' | '.join(bare)}) & NO_TAG) {_CLOSE}")
         options.append(name.upper())
     if any(_types(branch) - {"string"} for branch in branches):
-        rules.append(f"{name}_json: {json_rule(_alone(schema, root), **CALL_SPACING)}")
+        rules.append(f"{name}_json: {json_rule(_without_strings(schema, root), **CALL_SPACING)}")
         options.append(f"{name}_json {_CLOSE}")
     if not options:
         raise UnenforceableError("no value fits one of its parameters")
     return [f'{name}: "\\n" ({" | ".join(options)})', *rules]
 
 
-def _parameters(name: str, branch: list[dict[str, Any]], root: Any) -> list[str]:
-    """Each parameter at most once, in any order."""
+def _parameters(name: str, branch: _Branch, root: Any) -> list[str]:
+    """Each parameter at most once."""
     declared = [node["properties"] for node in branch if "properties" in node]
     if not all(isinstance(properties, dict) for properties in declared):
         raise UnenforceableError("properties must be an object")
     required = [str(key) for node in branch for key in node.get("required", [])]
-    keys = list(dict.fromkeys([key for properties in declared for key in properties] + required))
-    if not declared and not keys and all(node.get("additionalProperties", True) in (True, {}) for node in branch):
+    keys = list(dict.fromkeys(chain(*declared, required)))
+    takes_others = all(node.get("additionalProperties", True) in (True, {}) for node in branch)
+    if not declared and not keys and takes_others:
         return [f"{name}: any_parameters"]
-    rules, items = [], []
+
+    value_rules = []
+    parameters = {}  # what matches each, by its key
     for n, key in enumerate(keys):
         if not key or key != key.strip() or ">" in key or "\n" in key:
             raise UnenforceableError(f"the parameter's name {key[:40]!r} cannot be written in a call")
-        parts = [node.get("properties", {}).get(key, node.get("additionalProperties", True)) for node in branch]
-        rules += _value(f"{name}_{n}", {"allOf": parts}, root)
-        _check_length(rules)
-        items.append(f'"<parameter=" {literal(key + ">")} {name}_{n}')
-    if len(keys) > _MOST_UNORDERED or not keys:
-        ordered = [f"({item}){'' if key in required else '?'}" for key, item in zip(keys, items, strict=True)]
-        return [f"{name}: {' '.join(ordered) or literal('')}", *rules]
-    # The required ones have the low bits of the rule's parameter.
-    items = [item for _, item in sorted(zip(keys, items, strict=True), key=lambda pair: pair[0] not in required)]
-    done = f" %if is_ones([0:{len(set(required))}])" if required else ""
-    options = [f"{item} {name}_rest::set_bit({n}) %if bit_clear({n})" for n, item in enumerate(items)]
-    return [f"{name}: {name}_rest::0x0", f'{name}_rest::_: ""{done}\n | ' + "\n | ".join(options), *rules]
+        schemas = [node.get("properties", {}).get(key, node.get("additionalProperties", True)) for node in branch]
+        value_rules += _value(f"{name}_{n}", {"allOf": schemas}, root)
+        _check_length(value_rules)
+        parameters[key] = f'"<parameter=" {literal(key + ">")} {name}_{n}'
+    arrange = _in_any_order if 0 < len(keys) <= _MOST_UNORDERED else _in_order
+    return arrange(name, parameters, set(required)) + value_rules
+
+
+def _in_order(name: str, parameters: dict[str, str], required: set[str]) -> list[str]:
+    items = [f"({parameter})" if key in required else f"({parameter})?" for key, parameter in parameters.items()]
+    return [f"{name}: {' '.join(items) or literal('')}"]
+
+
+def _in_any_order(name: str, parameters: dict[str, str], required: set[str]) -> list[str]:
+    """The rule carries a bit for each parameter that has been written. The required ones have the low bits."""
+    keys = sorted(parameters, key=lambda key: key not in required)
+    may_end = f" %if is_ones([0:{len(required)}])" if required else ""
+    options = [f'""{may_end}']
+    for bit, key in enumerate(keys):
+        options.append(f"{parameters[key]} {name}_rest::set_bit({bit}) %if bit_clear({bit})")
+    return [f"{name}: {name}_rest::0x0", f"{name}_rest::_: " + "\n | ".join(options)]
 
 
 def tool_rules(name: str, parameters: Any) -> list[str]:

@@ -19,13 +19,26 @@ def allowed_types(parameters: Any, name: str) -> set[str]:
     for owner in alternatives(parameters, parameters):
         properties = owner.get("properties")
         schema = properties.get(name) if isinstance(properties, dict) else None
-        for node in alternatives(owner.get("additionalProperties") if schema is None else schema, parameters):
-            declared = node.get("type", [])
-            types.update(map(str, declared if isinstance(declared, list) else [declared]))
-            types.update(map(type_of, node["enum"] if isinstance(node.get("enum"), list) else []))
-            types.update([type_of(node["const"])] if "const" in node else [])
-            types.update(["null"] if declared and node.get("nullable") is True else [])
-    return types | {"integer"} if "number" in types else types
+        if schema is None:
+            schema = owner.get("additionalProperties")
+        for node in alternatives(schema, parameters):
+            types |= _own_types(node)
+    if "number" in types:
+        types.add("integer")
+    return types
+
+
+def _own_types(node: dict[str, Any]) -> set[str]:
+    """Those that one schema names or lists values of, without the schemas that it refers to."""
+    declared = node.get("type", [])
+    types = set(map(str, declared)) if isinstance(declared, list) else {str(declared)}
+    if isinstance(node.get("enum"), list):
+        types.update(map(type_of, node["enum"]))
+    if "const" in node:
+        types.add(type_of(node["const"]))
+    if declared and node.get("nullable") is True:
+        types.add("null")
+    return types
 
 
 def typed(text: str, types: set[str]) -> Any:
@@ -37,7 +50,9 @@ def typed(text: str, types: set[str]) -> Any:
         return text
     if isinstance(value, float) and value.is_integer() and "integer" in types and "number" not in types:
         return int(value)
-    return value if not isinstance(value, str) and (not types or type_of(value) in types) else text
+    if isinstance(value, str):  # strings stand bare in a call, so its quotes are a part of it
+        return text
+    return value if not types or type_of(value) in types else text
 
 
 def is_string(start: str, types: set[str]) -> bool:

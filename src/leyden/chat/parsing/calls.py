@@ -14,12 +14,16 @@ CALL, CALL_END = "<tool_call>", "</tool_call>"
 
 def beginnings(*forms: tuple[str, ...]) -> re.Pattern[str]:
     """Finds an end of a text with which one of these forms could begin. A part is a tag's text, or a pattern."""
+    return re.compile(rf"(?:{'|'.join(map(_any_beginning, forms))})\Z")
 
-    def start(form: tuple[str, ...]) -> str:
-        atoms = [atom for part in form for atom in (part if part[0] in "<>" else [part])]
-        return "".join(rf"(?:{atom}|\Z)" for atom in atoms)
 
-    return re.compile(rf"(?:{'|'.join(map(start, forms))})\Z")
+def _any_beginning(form: tuple[str, ...]) -> str:
+    """A pattern for the form in which the text may end at any point, even inside a tag."""
+    atoms: list[str] = []
+    for part in form:
+        is_tag = part[0] in "<>"
+        atoms += list(part) if is_tag else [part]
+    return "".join(rf"(?:{atom}|\Z)" for atom in atoms)
 
 
 def _escaped(text: str) -> str:
@@ -28,9 +32,9 @@ def _escaped(text: str) -> str:
 
 @dataclass
 class Call:
-    written: list[str] = field(default_factory=list)
+    written: list[str] = field(default_factory=list)  # as the model wrote it; empty outside a call
     start: CallStart | None = None  # once its name is known
-    arguments: list[str] = field(default_factory=list)
+    arguments: list[str] = field(default_factory=list)  # the pieces of JSON that have been sent
     key: str = ""  # the parameter that is being written
     in_string: bool = False  # whose opening quote is out
 
@@ -41,8 +45,9 @@ class CallReader(ABC):
     _OPENING_SO_FAR: re.Pattern[str]
 
     def __init__(self, tools: dict[str, Any], leading_only: bool = False) -> None:
-        self._tools, self._leading_only = tools, leading_only
-        self._held = ""
+        self._tools = tools
+        self._leading_only = leading_only
+        self._held = ""  # text whose meaning is not yet certain
         self._call = Call()
         self._after_call = False
         self._events: list[Event] = []
@@ -50,8 +55,9 @@ class CallReader(ABC):
     def feed(self, text: str, ended: str | None = None) -> list[Event]:
         """`ended` comes with the last text. A call that "length" cuts off never ends, and is not text either."""
         self._held += text
-        while self._in_call(ended) if self._call.written else self._in_text(ended):
-            pass
+        look_again = True
+        while look_again:
+            look_again = self._in_call(ended) if self._call.written else self._in_text(ended)
         if self._call.written and ended == "stop":
             self._take(len(self._held))
             self._give_up()
@@ -81,25 +87,26 @@ class CallReader(ABC):
         opening = self._opening(ended)
         found = opening or self._OPENING_SO_FAR.search(held)
         assert found  # at the very end, if nowhere else
-        if ended and not opening and not (ended == "length" and found[0].startswith(CALL)):
-            before = len(held)
-        else:
-            before = len(held[: found.start()].rstrip())
-        if before and self._leading_only:
-            self._tools = {}
-        elif before:
-            self._say(before)
+        cut_off_call = ended == "length" and found[0].startswith(CALL)
+        all_is_text = ended and not opening and not cut_off_call
+        text_length = len(held) if all_is_text else len(held[: found.start()].rstrip())
+        if text_length and self._leading_only:
+            self._tools = {}  # from here on all is text
+        elif text_length:
+            self._say(text_length)
         elif opening:
             self._take(opening.end())
             self._open(opening)
-        return bool(before or opening)
+        return bool(text_length or opening)
 
     def _say(self, count: int) -> None:
+        """Passes the start of the held text on as text."""
         if count:
             self._events.append(Text(self._held[:count]))
             self._held = self._held[count:]
 
     def _take(self, count: int) -> str:
+        """Moves the start of the held text into the call."""
         taken, self._held = self._held[:count], self._held[count:]
         self._call.written.append(taken)
         return taken
@@ -110,10 +117,13 @@ class CallReader(ABC):
 
     def _send_key(self, key: str) -> None:
         self._call.key = key
-        self._send(f'{", " if self._call.arguments else "{"}"{_escaped(key)}": ')
+        separator = ", " if self._call.arguments else "{"
+        self._send(f'{separator}"{_escaped(key)}": ')
 
     def _send_string(self, more: str, last: bool) -> None:
-        self._send('"' * (not self._call.in_string) + _escaped(more) + '"' * last, more)
+        opening_quote = "" if self._call.in_string else '"'
+        closing_quote = '"' if last else ""
+        self._send(opening_quote + _escaped(more) + closing_quote, more)
         self._call.in_string = not last
 
     def _send(self, piece: str, text: str = "") -> None:
@@ -127,7 +137,8 @@ class CallReader(ABC):
         assert call.start
         self._send("}" if call.arguments else "{}")
         self._events.append(CallEnd(call.start.id, call.start.name, "".join(call.arguments)))
-        self._call, self._after_call = Call(), True
+        self._call = Call()
+        self._after_call = True
 
     def _give_up(self) -> None:
         """The call is malformed, so the model meant it as it stands."""

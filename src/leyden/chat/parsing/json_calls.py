@@ -27,7 +27,7 @@ _LONGEST_ESCAPE = len(r"\ud83d\ude42")
 
 def _loaded(text: str) -> Any:
     value = from_json(text)
-    json.dumps(value, allow_nan=False)
+    json.dumps(value, allow_nan=False)  # raises on NaN and infinity, which JSON does not have
     return value
 
 
@@ -69,19 +69,22 @@ class JsonReader(CallReader):
 
         yield from self._object(field)
         late = fields.get("arguments", {})
-        late = _loaded(late) if isinstance(late, str) else late
+        if isinstance(late, str):
+            late = _loaded(late)
         if not (self._call.start and self._call.start.name and isinstance(late, dict)):
             raise ValueError
-        while not self._held.strip():
-            if self._turn_ended:  # a model that ends its turn may have left out the closing tag
-                break
-            yield
-        else:
-            yield from self._expect(CALL_END)
+        yield from self._closing_tag()
         for key, value in late.items():
             self._send_key(key)
             text = json.dumps(value, ensure_ascii=False)
             self._send(text, value if isinstance(value, str) else text)
+
+    def _closing_tag(self) -> _Step[None]:
+        while not self._held.strip():
+            if self._turn_ended:  # a model that ends its turn may have left it out
+                return
+            yield
+        yield from self._expect(CALL_END)
 
     def _argument(self, key: str) -> _Step[None]:
         self._send_key(key)
@@ -104,7 +107,8 @@ class JsonReader(CallReader):
 
     def _value(self) -> _Step[str]:
         """The text up to the comma or the brace that follows a value. It may not be valid."""
-        pieces, depth = [], 0
+        pieces = []
+        depth = 0
         while True:
             while not self._held:
                 yield
@@ -113,7 +117,10 @@ class JsonReader(CallReader):
             elif character == "<" or (character in ",]}" and not depth):
                 return "".join(pieces).strip()
             else:
-                depth += (character in "[{") - (character in "]}")
+                if character in "[{":
+                    depth += 1
+                elif character in "]}":
+                    depth -= 1
                 pieces.append(self._take(1))
 
     def _string(self, streamed: bool = False) -> _Step[str]:

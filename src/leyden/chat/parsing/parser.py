@@ -26,57 +26,90 @@ class Parser:
         structured: bool = False,
         one_call: bool = False,
     ) -> None:
-        self._think_end, self._tools, self._stops, self._one_call = think_end, tools, stops, one_call
-        self._new_reader, self._reader = reader, reader(tools, leading_only=structured)
-        self._thought = ""  # held back: it may be calls, or the start of `think_end`
-        self._skip_newlines = self.thinking = think_end is not None
+        self._think_end = think_end
+        self._tools = tools
+        self._stops = stops
+        self._one_call = one_call
+        self._reader_type = reader
+        self._reader = reader(tools, leading_only=structured)
+        self._held_thought = ""  # it may be calls, or the start of `think_end`
+        self._skip_newlines = think_end is not None
+        self.thinking = think_end is not None
         self.stopped = False  # by a stop string, or after the one call
 
     def feed(self, text: str, ended: str | None = None) -> list[Event]:
         """`ended` comes with the last text: "stop" or "length"."""
-        events: list[Event] = []
+        reasoning = []
         if self.thinking:
-            assert self._think_end
-            thought, closed, text = (self._thought + text).partition(self._think_end)
-            self.thinking = not closed
-            known = len(thought) - (0 if closed or ended else unfinished(thought, self._think_end))
-            certain = self._last_calls(thought[:known], None)[0]
-            events += [Reasoning(thought[:certain])] * bool(certain)
-            self._thought = thought[certain:]
+            thought, text = self._think(text, ended)
+            reasoning.append(thought)
         if self._skip_newlines:
             text = text.lstrip("\n")
             self._skip_newlines = not text
         answer = self._reader.feed(text, ended)
-        if self._thought and (answer or ended):
-            certain = len(self._thought)
-            if ended == "stop" and all(isinstance(event, Text) and event.text.isspace() for event in answer):
-                certain, calls = self._last_calls(self._thought, ended)
-                answer = calls or answer
-            events += [Reasoning(self._thought[:certain])] * bool(certain)
-            self._thought = ""
+        if self._held_thought and (answer or ended):
+            thought, answer = self._settle_held_thought(answer, ended)
+            reasoning.append(thought)
+        events: list[Event] = [Reasoning(thought) for thought in reasoning if thought]
         return events + self._until_stopped(answer, ended is not None)
 
-    def _last_calls(self, thought: str, ended: str | None) -> tuple[int, list[Event]]:
-        """From where the thinking is, or may yet be, only calls to declared tools. They stand in for no answer."""
+    def _think(self, text: str, ended: str | None) -> tuple[str, str]:
+        """What is now certain to be reasoning, and what follows the end of the thinking."""
+        assert self._think_end
+        thought, closed, rest = (self._held_thought + text).partition(self._think_end)
+        self.thinking = not closed
+        known = len(thought)
+        if not closed and not ended:
+            known -= unfinished(thought, self._think_end)
+        certain, _ = self._trailing_calls(thought[:known], None)
+        self._held_thought = thought[certain:]
+        return thought[:certain], rest
+
+    def _settle_held_thought(self, answer: list[Event], ended: str | None) -> tuple[str, list[Event]]:
+        """The reasoning in it, and the answer. Calls that end the thinking count only if no answer follows them."""
+        thought, self._held_thought = self._held_thought, ""
+        blank = all(isinstance(event, Text) and event.text.isspace() for event in answer)
+        if ended == "stop" and blank:
+            start, calls = self._trailing_calls(thought, ended)
+            return thought[:start], calls or answer
+        return thought, answer
+
+    def _trailing_calls(self, thought: str, ended: str | None) -> tuple[int, list[Event]]:
+        """The position from which the thinking is, or may yet be, only calls to declared tools; and their events."""
         if not self._tools:
             return len(thought), []
-        at = -1
-        while (at := thought.find(CALL, at + 1)) >= 0:
-            events = self._new_reader(self._tools).feed(thought[at:], ended)
-            if not any(isinstance(e, Text) or (isinstance(e, CallStart) and e.name not in self._tools) for e in events):
-                return at, events
-        return len(thought) - (0 if ended else unfinished(thought, CALL)), []
+        start = thought.find(CALL)
+        while start >= 0:
+            events = self._reader_type(self._tools).feed(thought[start:], ended)
+            if all(map(self._may_be_of_declared_call, events)):
+                return start, events
+            start = thought.find(CALL, start + 1)
+        begun_tag = 0 if ended else unfinished(thought, CALL)
+        return len(thought) - begun_tag, []
+
+    def _may_be_of_declared_call(self, event: Event) -> bool:
+        if isinstance(event, CallStart):
+            return event.name in self._tools
+        return not isinstance(event, Text)
 
     def _until_stopped(self, answer: list[Event], ended: bool) -> list[Event]:
         """Stop strings apply to the text, and not to the calls."""
         events: list[Event] = []
-        for event in [*answer, *[None] * ended]:
-            text = self._stops.feed(event.text, final=False) if isinstance(event, Text) else self._stops.feed("", True)
-            events += [Text(text)] * bool(text)
-            self.stopped = self._stops.found is not None
-            if event and not isinstance(event, Text) and not self.stopped:
-                events.append(event)
-                self.stopped = self._one_call and isinstance(event, CallEnd)
+        for event in answer:
+            if isinstance(event, Text):
+                events += self._through_stops(event.text, final=False)
+            else:
+                events += self._through_stops("", final=True)  # no stop string reaches across a call
+                if not self.stopped:
+                    events.append(event)
+                    self.stopped = self._one_call and isinstance(event, CallEnd)
             if self.stopped:
-                break
+                return events
+        if ended:
+            events += self._through_stops("", final=True)
         return events
+
+    def _through_stops(self, text: str, final: bool) -> list[Event]:
+        passed = self._stops.feed(text, final)
+        self.stopped = self._stops.found is not None
+        return [Text(passed)] if passed else []

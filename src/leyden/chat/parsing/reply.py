@@ -38,22 +38,34 @@ class Ending:
     min_tokens: int = 0
 
 
+def _parser_for(prompt: Prompt, stops: StopStrings) -> Parser:
+    think_end = None
+    if prompt.thinking:
+        think_end = THINK_END if prompt.thinking_end is None else _THINK_END_TOKEN
+    conversation = prompt.conversation
+    if conversation is None:
+        return Parser(think_end, {}, stops, prompt.call_form.reader)
+    return Parser(
+        think_end,
+        conversation.callable_tools(),
+        stops,
+        prompt.call_form.reader,
+        structured=conversation.answer is not None,
+        one_call=not conversation.parallel_tool_calls,
+    )
+
+
 class Reply:
     def __init__(self, tokenizer: Tokenizer, prompt: Prompt, ending: Ending | None = None) -> None:
-        self._tokenizer, self._prompt, self._ending = tokenizer, prompt, ending or Ending()
+        self._tokenizer = tokenizer
+        self._prompt = prompt
+        self._ending = ending or Ending()
         self._stops = StopStrings(self._ending.stops, self._ending.include_stop)
-        talk = prompt.conversation
-        self._parser = Parser(
-            (THINK_END if prompt.thinking_end is None else _THINK_END_TOKEN) if prompt.thinking else None,
-            talk.callable_tools() if talk else {},
-            self._stops,
-            prompt.call_form.reader,
-            structured=bool(talk and talk.answer),
-            one_call=bool(talk and not talk.parallel_tool_calls),
-        )
-        self._never_empty = bool(talk and talk.chat_template_kwargs.get("force_nonempty_content"))
+        self._parser = _parser_for(prompt, self._stops)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._strip_space = talk is not None and tokenizer.marks_first_word
+        conversation = prompt.conversation
+        self._never_empty = bool(conversation and conversation.chat_template_kwargs.get("force_nonempty_content"))
+        self._strip_space = conversation is not None and tokenizer.marks_first_word
         self._strip_newlines = False
         self._thinking_end = prompt.thinking_end  # None once it has come
         self.deltas: list[Delta] = []
@@ -65,15 +77,19 @@ class Reply:
     def add(self, token: Token) -> Delta:
         self._stops.armed = len(self.deltas) >= self._ending.min_tokens
         opens = self._opens_thinking(token)
-        self.events = events = self._parser.feed("" if opens else self._text(token), token.finish)
-        self.reasoning_tokens += self._parser.thinking and not opens and token.finish != "stop"
+        events = self._parser.feed("" if opens else self._text(token), token.finish)
+        self.events = events
+        if self._parser.thinking and not opens and token.finish != "stop":
+            self.reasoning_tokens += 1
         reasoning = "".join(event.text for event in events if isinstance(event, Reasoning))
         text = "".join(event.text for event in events if isinstance(event, Text))
         calls = tuple(event.for_client() for event in events if isinstance(event, CallEnd))
-        if finish := "stop" if self._parser.stopped else token.finish:
+        finish = "stop" if self._parser.stopped else token.finish
+        if finish:
             called = bool(calls) or any(delta.tool_calls for delta in self.deltas)
             self.finish = "tool_calls" if finish == "stop" and called else finish
             self.stop_reason = self._stops.found or (token.id if token.named_stop else None)
+            # If the request allows no empty answer, the reasoning stands in for one.
             blank = not called and not (self.text() + text).strip()
             if self._never_empty and blank and (thought := self.reasoning() + reasoning):
                 events.append(Text(thought))
@@ -107,19 +123,24 @@ class Reply:
         """A model that is left to open its thinking may answer at once, unless a grammar waits for the closing tag."""
         if self.deltas or self._prompt.thinking_start is None:
             return False
-        self._strip_newlines = opens = token.id == self._prompt.thinking_start
+        opens = token.id == self._prompt.thinking_start
+        self._strip_newlines = opens
         self._parser.thinking = opens or self._prompt.grammar is not None
         return opens
 
     def _text(self, token: Token) -> str:
         if token.id == self._thinking_end:  # a budget forces it even on a model that did not think
-            self._thinking_end, self._strip_newlines = None, False
-            return self._decoder.decode(b"", final=True) + _THINK_END_TOKEN if self._parser.thinking else ""
+            self._thinking_end = None
+            self._strip_newlines = False
+            if not self._parser.thinking:
+                return ""
+            return self._decoder.decode(b"", final=True) + _THINK_END_TOKEN
         shown = token.finish != "stop" or (token.named_stop and self._ending.include_stop)
         data = self._tokenizer.token_bytes(token.id) if shown and token.id not in self._tokenizer.special_ids else b""
         text = self._decoder.decode(data, token.finish is not None)
         if self._strip_space and text:
-            text, self._strip_space = text.removeprefix(" "), False
+            text = text.removeprefix(" ")
+            self._strip_space = False
         if self._strip_newlines:
             text = text.lstrip("\n")
             self._strip_newlines = not text

@@ -15,18 +15,31 @@ class StopStrings:
     """Passes text on, less whatever may yet turn out to be a stop string. The one that ends first wins."""
 
     def __init__(self, stops: Sequence[str], include: bool = False) -> None:
-        self._stops, self._include = [stop for stop in stops if stop], include
+        self._stops = [stop for stop in stops if stop]
+        self._include = include
         self._held = ""
-        self.armed = True
+        self.armed = True  # otherwise stop strings pass as any other text
         self.found: str | None = None
 
     def feed(self, text: str, final: bool) -> str:
-        seen, text = len(self._held), self._held + text
-        places = [(text.find(stop, max(0, seen - len(stop) + 1)), stop) for stop in self._stops if self.armed]
-        if found := [(at + len(stop), at) for at, stop in places if at >= 0]:
-            end, at = min(found)
-            self.found, self._held = text[at:end], ""
-            return text[: end if self._include else at]
-        cut = len(text) - (0 if final else max((unfinished(text, stop) for stop in self._stops), default=0))
-        self._held = text[cut:]
-        return text[:cut]
+        searched = len(self._held)
+        text = self._held + text
+        if self.armed and (span := self._first_stop(text, searched)):
+            start, end = span
+            self.found = text[start:end]
+            self._held = ""
+            return text[:end] if self._include else text[:start]
+        certain = len(text)
+        if not final:
+            certain -= max((unfinished(text, stop) for stop in self._stops), default=0)
+        self._held = text[certain:]
+        return text[:certain]
+
+    def _first_stop(self, text: str, searched: int) -> tuple[int, int] | None:
+        """The start and the end of the first that ends beyond the `searched` characters. In a tie, of the longest."""
+        spans = []
+        for stop in self._stops:
+            start = text.find(stop, max(0, searched - len(stop) + 1))
+            if start >= 0:
+                spans.append((start, start + len(stop)))
+        return min(spans, key=lambda span: (span[1], span[0]), default=None)

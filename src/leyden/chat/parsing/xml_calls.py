@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from leyden.chat.parsing.arguments import allowed_types, is_string, typed
 from leyden.chat.parsing.calls import CALL, CallReader, beginnings
 
-_KEY, _GAP = r"[^>\n]+", r"\s*"
-_NAME, _NEXT, _LAST = (
-    (CALL, _GAP, "<function=", _KEY, ">", _GAP),
-    ("<parameter=", _KEY, ">"),
-    ("</function>", _GAP, "</tool_call>", _GAP),
-)
+_KEY = r"[^>\n]+"
+_GAP = r"\s*"
+_NAME = (CALL, _GAP, "<function=", _KEY, ">", _GAP)
+# What may follow the name or a value: the next parameter, or the end of the call.
+_NEXT = ("<parameter=", _KEY, ">")
+_LAST = ("</function>", _GAP, "</tool_call>", _GAP)
 _FOLLOWS = rf"(?=<parameter={_KEY}>|</function>\s*</tool_call>)"
 _OPENING = re.compile(rf"<tool_call>\s*<function=({_KEY})>\s*{_FOLLOWS}")
 _PARAMETER = re.compile(rf"<parameter=({_KEY})>")
@@ -36,7 +36,7 @@ _FINAL_END = re.compile(
 @dataclass
 class _Value:
     types: set[str]
-    framed: bool | None = None
+    framed: bool | None = None  # it starts on a line of its own; None until its first character
     unsent: str = ""
     started: bool = False  # past its framing newline
 
@@ -46,7 +46,10 @@ class XmlReader(CallReader):
     _value: _Value | None = None
 
     def _opening(self, ended: str | None) -> re.Match[str] | None:
-        return _OPENING.search(self._held) or (_FINAL_OPENING.search(self._held) if ended == "stop" else None)
+        opening = _OPENING.search(self._held)
+        if not opening and ended == "stop":
+            return _FINAL_OPENING.search(self._held)
+        return opening
 
     def _open(self, opening: re.Match[str]) -> None:
         self._send_name(opening[1].strip())
@@ -71,13 +74,15 @@ class XmlReader(CallReader):
         held = self._held
         if value.framed is None and held:
             value.framed = held[0] == "\n"
-        end = (_FRAMED_END if value.framed else _INLINE_END).search(held)
-        end = end or (_FINAL_END.search(held) if ended == "stop" else None)
+        end = _FRAMED_END.search(held) if value.framed else _INLINE_END.search(held)
+        if not end and ended == "stop":
+            end = _FINAL_END.search(held)
         found = end or _END_SO_FAR.search(held)
         assert found
         text = self._take(found.start())
         if text and not value.started:
-            text, value.started = text.removeprefix("\n"), True
+            text = text.removeprefix("\n")
+            value.started = True
         value.unsent += text
 
         if self._call.in_string or is_string(value.unsent, value.types):

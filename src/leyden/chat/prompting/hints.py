@@ -1,31 +1,84 @@
-"""Where the next prompts of a conversation will part from this one, so that the cache should keep a snapshot."""
+"""Where the next prompts of a conversation will part from this one, so that the cache should keep a snapshot there.
+
+A template does not write a turn in the history as it wrote it when that turn was new:
+
+    now    ... <|im_start|>assistant\\n<think>\\n
+    later  ... <|im_start|>assistant\\n<think></think>It is sunny.<|im_end|>
+
+So a later prompt may part from this one in the generation prompt at its end. It may also part at the first thinking
+that this one still holds, since a new message from the user makes the template drop the thinking of earlier turns.
+
+Each hint lies right before or right after a control token, where no later text can change the tokens before it.
+"""
 
 from collections.abc import Sequence
 
 from leyden.chat.parsing.parser import THINK_END, THINK_START
+from leyden.chat.prompting.encoding import Piece
 
 
 def hints(
-    pieces: Sequence[tuple[str, str]], starts: Sequence[int], end_of_turn: str | None, opened: bool, drops_tag: bool
+    pieces: Sequence[Piece], starts: Sequence[int], end_of_turn: str | None, opened: bool, drops_tag: bool
 ) -> list[int]:
-    """Each lies next to a control token, where no later text can change the tokens before it.
+    """Positions in the prompt's ids, in no order.
 
-    History spells the generation prompt in another way, and the next user message rewrites all from the first
-    thinking that is kept. With `drops_tag` those changes take <think> with them; otherwise they come just after it.
+    `starts` has the position of each piece. `opened` says that the prompt ends in <think>, and `drops_tag` that the
+    template drops that tag together with the thinking.
     """
     last = len(pieces) - 1
-    turn = next(n for n in range(last, -1, -1) if pieces[n][0] not in (THINK_START, THINK_END))
-    tags = [n + 1 for n in range(last) if pieces[n + 1][0] == THINK_START and pieces[n] == pieces[turn]]
-    before: list[int]  # the pieces that get a hint before their control token, and those that get one after it
-    if opened and turn == last:  # the tag is not a token, and lies within the turn's first piece
-        start, text = pieces[last]
-        before, after = [], [last, next(n for n, p in enumerate(pieces) if p[0] == start and p[1].startswith(text))]
+    header = _header_of_last_turn(pieces)
+    think_tags = _think_tags_after(pieces[header], pieces)
+
+    before: list[int] = []  # the pieces that get a hint before their control token
+    after: list[int] = []  # and those that get one after it
+    if opened and header == last:
+        # <think> is not a token here, but text within a turn's header, so the hints go to the start of such headers.
+        after = [last, _first_that_starts_like(pieces[last], pieces)]
     elif not drops_tag:
-        before, after = [], [last, *[n for n in tags if pieces[n][1]][:1]]
-    elif turn + 1 in tags:
-        before, after = [tags[0], turn + 1], []
+        # The tags stay, and what follows them changes.
+        with_thinking = [index for index in think_tags if pieces[index].text]
+        after = [last, *with_thinking[:1]]
     else:
-        before, after = tags[:1], [last]
-    if ends := [n for n, (control, _) in enumerate(pieces[:-1]) if control == end_of_turn]:
-        after.append(ends[0] + 1)  # the system turn and the tools, which conversations share
-    return [starts[n] for n in before] + [starts[n] + 1 for n in after if n]
+        # The change starts at the tags themselves.
+        before = think_tags[:1]
+        if header + 1 in think_tags:
+            before.append(header + 1)
+        else:  # the last turn has no tag to lose
+            after = [last]
+
+    second_turn = _start_of_second_turn(pieces, end_of_turn)
+    if second_turn is not None:
+        after.append(second_turn)  # other conversations share the first: the system message and the tools
+
+    # The first piece has no control token for a hint to follow.
+    return [starts[index] for index in before] + [starts[index] + 1 for index in after if index > 0]
+
+
+def _header_of_last_turn(pieces: Sequence[Piece]) -> int:
+    """The index of the piece that says whose turn it is, such as <|im_start|>assistant. Only think tags follow it."""
+    index = len(pieces) - 1
+    while pieces[index].control in (THINK_START, THINK_END):
+        index -= 1
+    return index
+
+
+def _think_tags_after(header: Piece, pieces: Sequence[Piece]) -> list[int]:
+    """The index of each <think> that comes right after such a header, and so opens a turn of the assistant."""
+    return [
+        index for index in range(1, len(pieces)) if pieces[index].control == THINK_START and pieces[index - 1] == header
+    ]
+
+
+def _first_that_starts_like(start: Piece, pieces: Sequence[Piece]) -> int:
+    return next(
+        index
+        for index, piece in enumerate(pieces)
+        if piece.control == start.control and piece.text.startswith(start.text)
+    )
+
+
+def _start_of_second_turn(pieces: Sequence[Piece], end_of_turn: str | None) -> int | None:
+    for index in range(1, len(pieces)):
+        if pieces[index - 1].control == end_of_turn:
+            return index
+    return None

@@ -30,13 +30,16 @@ class TemplateTraits:
             except RequestError:
                 return ""
 
-        said = {"role": "assistant", "content": ""}
-        call = CALL + render(said | {"tool_calls": [_CALL]}, tools=[_TOOL]).rpartition(CALL)[2]
-        on, off = (render(add_generation_prompt=True, enable_thinking=enabled) for enabled in (True, False))
+        assistant = {"role": "assistant", "content": ""}
+        with_call = render(assistant | {"tool_calls": [_CALL]}, tools=[_TOOL])
+        call = CALL + with_call.rpartition(CALL)[2]  # the last: the instructions may show one too
+        thinking_on = render(add_generation_prompt=True, enable_thinking=True).rstrip()
+        thinking_off = render(add_generation_prompt=True, enable_thinking=False).rstrip()
+        with_past_thinking = render(assistant | {"content": "a", "reasoning_content": "a"}, _USER)
         return cls(
             call_form=next((form for form in FORMS if _reads(form, call)), XML),
-            opens_thinking=off.rstrip().endswith(THINK_END) and not on.rstrip().endswith((THINK_START, THINK_END)),
-            drops_think_tag=THINK_START not in render(said | {"content": "a", "reasoning_content": "a"}, _USER),
+            opens_thinking=thinking_off.endswith(THINK_END) and not thinking_on.endswith((THINK_START, THINK_END)),
+            drops_think_tag=THINK_START not in with_past_thinking,
         )
 
 
