@@ -11,7 +11,7 @@ from pydantic import Field
 
 from benchmarks.materials import Materials
 from benchmarks.residence import read_through, resident
-from leyden.cli.lab_options import bars, run
+from leyden.cli.terminal import bars, run
 from leyden.lab.analysis.metrics import warnings
 from leyden.lab.arms import Arm, Started
 from leyden.lab.compare import compare

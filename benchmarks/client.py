@@ -11,7 +11,7 @@ from benchmarks.agent import prose
 from benchmarks.arms import NO_CACHE_OR_DRAFTS, leyden, measure, new_store, write_trace
 from benchmarks.materials import SMOLLM, Materials
 from benchmarks.tables import spread, target
-from leyden.cli.lab_options import run
+from leyden.cli.terminal import run
 from leyden.client.http import Client
 from leyden.client.runtime import counters
 from leyden.engine.loading import find_model

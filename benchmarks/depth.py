@@ -6,7 +6,7 @@ from benchmarks.arms import leyden, new_store, peer, study_of
 from benchmarks.materials import Materials
 from benchmarks.speed import COLD, DECODE_TARGET, PREFILL_TARGET, PROMPT_TOKENS, REPLY_TOKENS, both
 from benchmarks.tables import compared, header
-from leyden.cli.lab_options import run
+from leyden.cli.terminal import run
 from leyden.lab.analysis.measures import DECODE, PREFILL
 from leyden.lab.arms import Arm
 from leyden.lab.report.study import Study

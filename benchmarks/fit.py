@@ -8,7 +8,7 @@ from benchmarks.paired import random_ids
 from benchmarks.tables import target
 from leyden.backends.base import SMALL_STEP_TOKENS
 from leyden.backends.machine import memory_limit
-from leyden.cli.lab_options import run
+from leyden.cli.terminal import run
 from leyden.hub.locate import Reference
 from leyden.lab.runs import run_arm
 from leyden.lab.workloads import Trace

@@ -15,11 +15,11 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from benchmarks.materials import Materials
 from benchmarks.tables import spread, target
-from leyden.cli.lab_options import run
+from leyden.cli.terminal import run
 from leyden.client.target import Target
-from leyden.extract.durable.coordinator import Cluster
-from leyden.extract.durable.session import Source, session
-from leyden.extract.extraction import Method, extract
+from leyden.extract.durable.cluster import Cluster
+from leyden.extract.durable.session import ModelSource, open_session
+from leyden.extract.extraction import ExtractionSettings, extract
 from leyden.extract.results import Results
 from leyden.lab.arms import Arm
 from leyden.progress import Progress
@@ -53,8 +53,8 @@ def _document(path: Path, sections: int) -> Path:
 async def _overhead(folder: Path, url: str) -> bool:
     """One call at a time, in turns, on the same server. The bare workflow even runs outside the sandbox."""
     bare, outside, whole = [], [], []
-    async with session(folder / "state", Source(None, Target(url)), Cluster(), 1, Progress()) as opened:
-        client = (await opened.coordinator()).client
+    async with open_session(folder / "state", ModelSource(None, Target(url)), Cluster(), 1, Progress()) as session:
+        client = (await session.coordinator()).client
         async with Worker(
             client,
             task_queue="bare",
@@ -69,7 +69,7 @@ async def _overhead(folder: Path, url: str) -> bool:
                     await client.execute_workflow(Bare.run, "text", id=uuid.uuid4().hex, task_queue="bare")
                     times.append(1000 * (time.perf_counter() - began))
                 document, began = _document(folder / f"{round}.md", CALLS), time.perf_counter()
-                summary = await extract(opened, [document], Method(), folder / "out")
+                summary = await extract(session, [document], ExtractionSettings(), folder / "out")
                 seconds = time.perf_counter() - began
                 if round:
                     bare.append(median(times))

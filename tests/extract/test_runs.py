@@ -15,12 +15,12 @@ from temporalio.client import Client, WorkflowHistory
 from temporalio.worker import Replayer
 
 from leyden.errors import LeydenError
-from leyden.extract.durable.database import opened
-from leyden.extract.durable.workflow import Extraction
+from leyden.extract.durable.database import open_database
+from leyden.extract.durable.workflow import ExtractionWorkflow
 from leyden.extract.page import write_page
 from leyden.extract.results import Results
 from tests.conftest import program
-from tests.extract.documents.test_files import write_pdf
+from tests.extract.documents.samples import write_pdf
 from tests.running import invoke
 
 TEXT = "# Café\n\nGuests must “sign” in.\nIt costs €5 — daily.\n\n"
@@ -76,9 +76,8 @@ def test_only_what_changed_or_failed_is_done_again(extract, reader, tmp_path):
     assert [extract()["asked"], extract()["asked"]] == [2, 0]
     path.rename(path := path.with_name("b.md")).write_text(f"New words.\n\n{TEXT}")
     assert extract()["asked"] == 1
-    assert (tmp_path / "out/facts.jsonl").read_text() == (
-        extract(output="fresh") and (tmp_path / "fresh/facts.jsonl").read_text()
-    )
+    extract(output="fresh")
+    assert (tmp_path / "out/facts.jsonl").read_text() == (tmp_path / "fresh/facts.jsonl").read_text()
     cut = extract("--max-tokens", 2)
     assert (cut["states"], cut["facts"]) == ({"whole": 1, "cut off": 2}, 3)
 
@@ -95,10 +94,10 @@ def histories(address, name):
     async def fetch():
         client = await Client.connect(address)
         found, run = [], None
-        while not found or (
-            run := found[-1].events[0].workflow_execution_started_event_attributes.continued_execution_run_id
-        ):
-            found.append(await client.get_workflow_handle(f"leyden-extraction-{name}", run_id=run).fetch_history())
+        while not found or run:  # from the latest, back through those that it continues
+            history = await client.get_workflow_handle(f"leyden-extraction-{name}", run_id=run).fetch_history()
+            found.append(history)
+            run = history.events[0].workflow_execution_started_event_attributes.continued_execution_run_id
         return found
 
     return asyncio.run(fetch())
@@ -109,27 +108,25 @@ def test_a_long_run_keeps_its_histories_short_and_free_of_keys(extract, reader, 
     reader.key = key
     (tmp_path / "docs/a.md").write_text("".join(f"# {n}\nFact {n}.\n" for n in range(300)))
     assert extract("--api-key-file", tmp_path / "key")["facts"] == 300
-    with opened(tmp_path / "out/extraction.sqlite") as state:
-        found = histories(temporal, state.name)
+    with open_database(tmp_path / "out/extraction.sqlite") as database:
+        found = histories(temporal, database.name)
     stored = b"".join(event.SerializeToString() for history in found for event in history.events)
-    assert (len(found), b"Fact 299." in stored, key.encode() in stored, reader.url.encode() in stored) == (
-        2,
-        True,
-        False,
-        False,
-    )
+    assert len(found) == 2
+    assert b"Fact 299." in stored
+    assert key.encode() not in stored
+    assert reader.url.encode() not in stored
     assert max(len(history.events) for history in found) < 2500
 
 
 def test_what_version_1_stored_still_opens(tmp_path):
     history = WorkflowHistory.from_json("stored", (STORED / "history.json").read_text())
-    assert asyncio.run(Replayer(workflows=[Extraction]).replay_workflow(history)).replay_failure is None
+    assert asyncio.run(Replayer(workflows=[ExtractionWorkflow]).replay_workflow(history)).replay_failure is None
     results = Results(shutil.copytree(STORED, tmp_path / "out"))
     assert [fact.model_dump(exclude_unset=True) for fact in results.facts()] == lines(STORED / "facts.jsonl")
     write_page(results)
     assert "facts clean" in (results.folder / "facts.html").read_text()
-    with opened(results.folder / "extraction.sqlite") as state:
-        assert [answer.text for _, answer in state.results()] == [row.reply for row in results.sections()]
+    with open_database(results.folder / "extraction.sqlite") as database:
+        assert [answer.text for _, answer in database.results()] == [row.reply for row in results.sections()]
 
 
 def test_the_judge_and_the_page(extract, reader, temporal, tmp_path, browser):

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,16 +16,16 @@ from leyden.cli.lab_options import (
     ServedModel,
     Silence,
     Url,
-    bars,
     json_object,
     listed,
-    run,
-    screen,
     workload_kinds,
 )
+from leyden.cli.terminal import bars, run, screen
 from leyden.errors import LeydenError
 
 if TYPE_CHECKING:
+    from leyden.lab.records.schema import Run
+    from leyden.lab.report.study import Study
     from leyden.lab.workloads import Workload
 
 _QUICK = ["depth", "sweep", "replay"]
@@ -48,7 +47,56 @@ def _workloads(names: list[str], settings: dict[str, Any]) -> list["Workload"]:
     known = {setting: None for name in names for setting in kinds[name].model_fields}
     if unused := [setting for setting in settings if setting not in known]:
         raise LeydenError(f"{unused[0]} is not a setting of {' or '.join(names)}; there are {', '.join(known)}.")
-    return [parse(kinds[n], {k: v for k, v in settings.items() if k in kinds[n].model_fields}, n) for n in names]
+    workloads = []
+    for name in names:
+        its_settings = {setting: value for setting, value in settings.items() if setting in kinds[name].model_fields}
+        workloads.append(parse(kinds[name], its_settings, name))
+    return workloads
+
+
+def _one_or_more(option: list[str] | None) -> list[str] | str | None:
+    values = listed(option)
+    return values[0] if values and len(values) == 1 else values
+
+
+def _assigned(assignments: list[str]) -> dict[str, Any]:
+    """The value of NAME=VALUE is read as JSON, or else taken as text."""
+    settings = {}
+    for assignment in assignments:
+        name, _, text = assignment.partition("=")
+        name = name.strip().replace("-", "_")
+        try:
+            settings[name] = json.loads(text)
+        except (ValueError, RecursionError):
+            settings[name] = text
+    return settings
+
+
+def _as_json(result: "Run", study: "Study") -> dict[str, Any]:
+    from leyden.lab.analysis.metrics import summary, warnings
+    from leyden.lab.analysis.stalls import stalls
+
+    on_the_front = {cell: on for (_, cell), on in study.on_a_front().items()}
+    cells = [
+        {
+            "name": cell.name,
+            "workload": cell.workload,
+            **cell.point,
+            **summary(cell),
+            "pareto": on_the_front.get(cell.name),
+            "stalls": [vars(stall) for stall in stalls(cell)],
+            "warnings": warnings(cell) + cell.notes,
+        }
+        for cell in result.cells
+    ]
+    return {
+        "run": result.id,
+        "configuration": result.configuration,
+        "outcome": result.outcome,
+        "cause": result.cause,
+        **summary(*result.cells),
+        "cells": cells,
+    }
 
 
 def bench(
@@ -82,37 +130,50 @@ def bench(
     from leyden.client.http import Client
     from leyden.client.runtime import identify
     from leyden.client.target import base_url
-    from leyden.lab.analysis.metrics import summary, warnings
-    from leyden.lab.analysis.stalls import stalls
     from leyden.lab.arms import Arm
     from leyden.lab.records.folder import RecordFolder
-    from leyden.lab.records.schema import Configuration, Run
+    from leyden.lab.records.schema import Configuration
     from leyden.lab.report.study import alone
     from leyden.lab.report.text import print_study
     from leyden.lab.runs import run_arm
     from leyden.lab.settings import parse
 
-    settings: dict[str, Any] = {"file": trace, "quick": quick or None, "requests": requests}
-    settings |= {"prompt_tokens": prompt_tokens, "output_tokens": output_tokens}
-    for setting, values in {"depths": listed(depth), "concurrency": listed(concurrency), "rates": listed(rate)}.items():
-        settings[setting] = values[0] if values and len(values) == 1 else values
-    for setting, _, text in (assignment.partition("=") for assignment in more or ()):
-        settings[setting := setting.strip().replace("-", "_")] = text
-        with suppress(ValueError, RecursionError):
-            settings[setting] = json.loads(text)
-    implied = ["trace"] * bool(trace) or ["depth"] * bool(depth) + ["sweep"] * bool(concurrency) + ["rate"] * bool(rate)
-    names = [*(listed(workload) or implied or (_QUICK if quick else ["depth"])), *["trace"] * bool(trace)]
-    workloads = _workloads(list(dict.fromkeys(names)), {k: v for k, v in settings.items() if v is not None})
+    settings = {
+        "file": trace,
+        "quick": quick or None,
+        "requests": requests,
+        "prompt_tokens": prompt_tokens,
+        "output_tokens": output_tokens,
+        "depths": _one_or_more(depth),
+        "concurrency": _one_or_more(concurrency),
+        "rates": _one_or_more(rate),
+        **_assigned(more or []),
+    }
+    kinds = listed(workload) or []
+    if trace:
+        kinds.append("trace")
+    if not kinds:  # an option implies the workload that it belongs to
+        kinds = [kind for kind, option in (("depth", depth), ("sweep", concurrency), ("rate", rate)) if option]
+    if not kinds:
+        kinds = _QUICK if quick else ["depth"]
+    given = {setting: value for setting, value in settings.items() if value is not None}
+    workloads = _workloads(list(dict.fromkeys(kinds)), given)
     address = base_url(url)
-    given = {"name": name or address.partition("://")[2][:100], "url": address, "model": model, "silence": silence}
-    arm = parse(
-        Arm, given | {"api_key_file": api_key_file, "extra": json_object(extra, "--extra"), "gpus": gpus}, "bench"
-    )
+    arm_settings = {
+        "name": name or address.partition("://")[2][:100],
+        "url": address,
+        "model": model,
+        "silence": silence,
+        "api_key_file": api_key_file,
+        "extra": json_object(extra, "--extra"),
+        "gpus": gpus,
+    }
+    arm = parse(Arm, arm_settings, "bench")
     for chosen in workloads:
         chosen.check(compared=False)
     store = RecordFolder(output)
 
-    async def work() -> Run:
+    async def work() -> "Run":
         async with Client(arm.target(address)) as client:
             await identify(client)  # a wrong address is not worth a record
         with store.writing(), bars() as progress:
@@ -121,25 +182,7 @@ def bench(
     result = run(work())
     study = alone([result], {result.configuration: store.get(Configuration, result.configuration)})
     if as_json:
-        front = {cell: on for (_, cell), on in study.on_a_front().items()}
-        cells = [
-            {
-                "name": cell.name,
-                "workload": cell.workload,
-                **cell.point,
-                **summary(cell),
-                "pareto": front.get(cell.name),
-            }
-            | {"stalls": list(map(vars, stalls(cell))), "warnings": warnings(cell) + cell.notes}
-            for cell in result.cells
-        ]
-        head = {
-            "run": result.id,
-            "configuration": result.configuration,
-            "outcome": result.outcome,
-            "cause": result.cause,
-        }
-        print(json.dumps(head | summary(*result.cells) | {"cells": cells}, indent=2))
+        print(json.dumps(_as_json(result, study), indent=2))
     elif result.cells:
         print_study(screen(), study, leave_out=("Runs", "Configurations"))
     print(f"The record is {store.path(result.id)}.", file=sys.stderr)

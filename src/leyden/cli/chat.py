@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
-from leyden.cli.fit import require_room
 from leyden.cli.options import Force, MaxModelLen, Model, Speculate, Threads, speculation
 from leyden.errors import RequestError
 
@@ -29,16 +28,19 @@ def _show(text: str, stream: TextIO) -> None:
 
 
 def _answer(llm: LLM, messages: list[dict[str, str]], sampling: Sampling) -> dict[str, str]:
-    start, times, reply = time.perf_counter(), [], {"role": "assistant", "content": "", "reasoning_content": ""}
+    start = time.perf_counter()
+    times = []  # of each token
+    reasoning = content = ""
     with closing(llm.chat(messages, sampling)) as deltas:
         for delta in deltas:
             times.append(time.perf_counter())
             _show(delta.reasoning, sys.stderr)
-            reply["reasoning_content"] += delta.reasoning
-            if reply["reasoning_content"] and not reply["content"] and (delta.text or delta.finish_reason):
+            reasoning += delta.reasoning
+            thinking_ends = reasoning and not content and (delta.text or delta.finish_reason)
+            if thinking_ends:
                 print(file=sys.stderr)
             _show(delta.text, sys.stdout)
-            reply["content"] += delta.text
+            content += delta.text
     print(flush=True)
     rate = f" at {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s" if len(times) > 1 else ""
     cut = ", cut off at the limit" if delta.finish_reason == "length" else ""
@@ -47,7 +49,7 @@ def _answer(llm: LLM, messages: list[dict[str, str]], sampling: Sampling) -> dic
         f"{llm.kernels} kernels, {llm.threads} threads]",
         file=sys.stderr,
     )
-    return reply
+    return {"role": "assistant", "content": content, "reasoning_content": reasoning}
 
 
 def _converse(llm: LLM, sampling: Sampling) -> None:
@@ -87,6 +89,7 @@ def chat(
 ) -> None:
     """Talk to a model. The answer streams to stdout; its thinking and its speed go to stderr."""
     from leyden.library import LLM, Sampling
+    from leyden.runtimes.sizing import require_room
 
     sampling = Sampling(temperature=temperature, seed=seed, max_tokens=max_tokens)
     if not force:

@@ -6,19 +6,8 @@ from typing import Annotated
 
 import typer
 
-from leyden.cli.lab_options import (
-    AsJson,
-    Extra,
-    KeyFile,
-    ServedModel,
-    Silence,
-    Url,
-    bars,
-    json_object,
-    listed,
-    run,
-    screen,
-)
+from leyden.cli.lab_options import AsJson, Extra, KeyFile, ServedModel, Silence, Url, json_object, listed
+from leyden.cli.terminal import bars, run, screen
 
 
 def check(
@@ -57,7 +46,8 @@ def check(
             with suppress(RunError, TimeoutError):  # it loads the model; the items then say what is wrong
                 await first_token(client, CHAT)
             with bars() as progress:
-                return (runtime := await identify(client)), await guard(client, runtime, settings, progress)
+                runtime = await identify(client)
+                return runtime, await guard(client, runtime, settings, progress)
 
     runtime, items = run(work())
     passed = all(item.status != "fail" for item in items)

@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from leyden.cli.lab_options import RESULTS, AsJson, Output, bars, run, screen, workload_kinds
+from leyden.cli.lab_options import RESULTS, AsJson, Output, workload_kinds
+from leyden.cli.terminal import bars, run, screen
 from leyden.errors import LeydenError
 
 
@@ -25,7 +26,8 @@ def compare(
     from leyden.lab.report.study import studies
     from leyden.lab.report.text import print_study
 
-    chosen, store = read_plan(plan, workload_kinds()), RecordFolder(output)
+    chosen = read_plan(plan, workload_kinds())
+    store = RecordFolder(output)
     chosen = chosen.model_copy(update={"starts": starts or chosen.starts})
     with bars() as progress:
         claims = run(protocol.compare(chosen, store, progress, retry), "Interrupted. The same command resumes.")

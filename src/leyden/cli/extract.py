@@ -7,15 +7,21 @@ from typing import Annotated
 import typer
 
 from leyden.cli import extract_options as shared
-from leyden.cli.lab_options import AsJson, KeyFile, bars, run
+from leyden.cli.lab_options import AsJson, KeyFile
+from leyden.cli.terminal import bars, run
 from leyden.errors import LeydenError
 
-_MOST_KINDS, _LISTED = 64, 10
+_MOST_KINDS = 64
+_MOST_UNREADABLE = 10  # files that are listed; summary.json has them all
 
 
 def _kinds(given: list[str]) -> dict[str, str]:
-    pairs = (pair for text in given for pair in ([text] if "=" in text else text.split(",")))
-    kinds = {name.strip(): gloss.strip() for name, _, gloss in (pair.partition("=") for pair in pairs)}
+    """Each is NAME=MEANING, or names with commas between them."""
+    kinds = {}
+    for text in given:
+        for entry in [text] if "=" in text else text.split(","):
+            name, _, meaning = entry.partition("=")
+            kinds[name.strip()] = meaning.strip()
     if len(kinds) > _MOST_KINDS or not all(name and len(name) <= 64 and name.isprintable() for name in kinds):
         raise typer.BadParameter(
             f"there may be {_MOST_KINDS}, each with a name of up to 64 characters.", param_hint="--kind"
@@ -60,48 +66,49 @@ def extract(
         temporal, namespace, task_queue, tls, tls_ca, tls_cert, tls_key, temporal_key_file, heartbeat
     )
     from leyden.extract import extraction, sentences
-    from leyden.extract.documents import files as documents
-    from leyden.extract.durable.session import session
+    from leyden.extract.documents.files import DATABASE_NAME, find_documents
+    from leyden.extract.durable.session import open_session
     from leyden.extract.facts import KINDS
     from leyden.extract.page import write_page
     from leyden.extract.results import Results, Summary
     from leyden.extract.tasks import Decoding
     from leyden.lab.report.text import printable
 
-    if not next(documents.find(paths), None):
+    if not next(find_documents(paths), None):
         raise LeydenError(f"There is no file in {', '.join(map(str, paths))}.")
     if any(path.resolve() == output.resolve() for path in paths):
         raise typer.BadParameter(
             "it cannot be a folder of documents itself; a folder inside one will do.", param_hint="--output"
         )
     decoding = Decoding(
-        "", "", max_tokens, temperature, thinking or thinking_budget is not None, thinking_budget, compact
+        max_tokens=max_tokens,
+        temperature=temperature,
+        thinking=thinking or thinking_budget is not None,
+        thinking_budget=thinking_budget,
+        compact=compact,
     )
-    method = extraction.Method(decoding, _kinds(kind) if kind else KINDS, section_tokens, constrain)
+    settings = extraction.ExtractionSettings(decoding, _kinds(kind) if kind else KINDS, section_tokens, constrain)
     source = shared.source_of(model, url, api_key_file, cluster, work)
 
     async def main() -> Summary:
         with bars() as progress:
-            async with session(output / documents.MARKER, source, cluster, concurrency, progress) as opened:
-                summary = await extraction.extract(opened, paths, method, output)
+            async with open_session(output / DATABASE_NAME, source, cluster, concurrency, progress) as session:
+                summary = await extraction.extract(session, paths, settings, output)
                 write_page(Results(output))
                 return summary
 
     summary = run(main(), "Interrupted. The same command resumes.")
-    unreadable = [f"  {name}: {why}" for name, why in summary.unreadable.items()]
-    for line in [] if as_json else [*sentences.of_a_run(summary), *unreadable[:_LISTED]]:
-        print(printable(line))
     if as_json:
         print(summary.model_dump_json(indent=2))
-    print(
-        f"{sentences.counted(summary.asked, 'section')} went to the model. See {output / 'facts.html'}.",
-        file=sys.stderr,
-    )
-    if (
-        failed := next((row for row in Results(output).sections() if row.error), None)
-        if "failed" in summary.states
-        else None
-    ):
+    else:
+        for line in sentences.describe_run(summary):
+            print(printable(line))
+        for name, why in list(summary.unreadable.items())[:_MOST_UNREADABLE]:
+            print(printable(f"  {name}: {why}"))
+    asked = sentences.counted(summary.asked, "section")
+    print(f"{asked} went to the model. See {output / 'facts.html'}.", file=sys.stderr)
+    if "failed" in summary.states:
+        failed = next(row for row in Results(output).sections() if row.error)
         raise LeydenError(printable(f"A section of {failed.source} failed: {failed.error}"))
 
 
@@ -127,20 +134,14 @@ def worker(
     cluster = shared.cluster_of(temporal, namespace, task_queue, tls, tls_ca, tls_cert, tls_key, temporal_key_file)
     import tempfile
 
-    from leyden.extract.durable.coordinator import working
-    from leyden.extract.durable.session import session
+    from leyden.extract.durable.session import open_session
 
     source = shared.source_of(model, url, api_key_file, cluster)
 
     async def main(database: Path) -> None:
         with bars() as progress:
-            async with session(database, source, cluster, concurrency, progress) as opened:
-                coordinator = await opened.coordinator()
-                assert coordinator.model
-                queue = cluster.queue(coordinator.model.runtime.model)
-                async with working(coordinator.client, queue, coordinator.model, concurrency):
-                    progress.step(f"working on the queue {queue}")
-                    await coordinator.failure
+            async with open_session(database, source, cluster, concurrency, progress) as session:
+                await session.work()
 
     with tempfile.TemporaryDirectory() as scratch:
         run(main((folder or Path(scratch)) / "worker.sqlite"), "Stopped.")

@@ -5,12 +5,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from leyden.cli.fit import require_room
 from leyden.errors import LeydenError
 
 if TYPE_CHECKING:
-    from leyden.extract.durable.coordinator import Cluster
-    from leyden.extract.durable.session import Source
+    from leyden.extract.durable.cluster import Cluster
+    from leyden.extract.durable.session import ModelSource
 
 
 def _temporal(meaning: str, *names: str, **more: Any) -> Any:
@@ -37,12 +36,15 @@ Work = Annotated[bool, _temporal("Answer sections here too. Without, --model is 
 
 
 def cluster_of(address: str | None, *settings: Any) -> "Cluster":
+    """`settings` are the other fields of a Cluster, in their order."""
     from leyden.extract import require_extra
 
     require_extra()
-    from leyden.extract.durable.coordinator import Cluster
+    from leyden.extract.durable.cluster import Cluster
 
-    cluster = Cluster(address and (address if ":" in address.rpartition("]")[2] else f"{address}:7233"), *settings)
+    if address and ":" not in address.rpartition("]")[2]:  # the colons inside brackets are those of IPv6
+        address += ":7233"
+    cluster = Cluster(address, *settings)
     if not address and cluster != Cluster(heartbeat_seconds=cluster.heartbeat_seconds):
         raise typer.BadParameter("the other options for Temporal need it.", param_hint="--temporal")
     return cluster
@@ -50,25 +52,27 @@ def cluster_of(address: str | None, *settings: Any) -> "Cluster":
 
 def source_of(
     model: str | None, url: str | None, key_file: Path | None, cluster: "Cluster", work: bool = True
-) -> "Source":
+) -> "ModelSource":
     from leyden.client.target import Target, base_url
     from leyden.engine.loading import find_model
-    from leyden.extract.durable.session import Source
+    from leyden.extract.durable.session import ModelSource
     from leyden.keys import read_key
+    from leyden.runtimes.sizing import require_room
 
     if not work and (url or not (model and cluster.address)):
         raise typer.BadParameter("it needs --temporal and --model, and takes no --url.", param_hint="--no-worker")
     if url:
-        return Source(model, Target(base_url(url), model, read_key(key_file) if key_file else None))
+        return ModelSource(model, Target(base_url(url), model, read_key(key_file) if key_file else None))
     if not model:
         raise typer.BadParameter("give it, or --url.", param_hint="--model")
-    name = path.absolute().name if (path := Path(model).expanduser()).exists() else model
+    path = Path(model).expanduser()
+    name = path.absolute().name if path.exists() else model
     if not work:
-        return Source(name)
+        return ModelSource(name)
     try:
         require_room(model, None, "auto")
     except LeydenError as error:
         raise LeydenError(
             str(error).replace("--force tries", "`leyden serve --force`, with --url here, tries")
         ) from None
-    return Source(name, folder=find_model(model).absolute())
+    return ModelSource(name, folder=find_model(model).absolute())

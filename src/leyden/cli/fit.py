@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from leyden.cli.lab_options import AsJson, screen
+from leyden.cli.lab_options import AsJson
 from leyden.cli.options import Model
+from leyden.cli.terminal import screen
 
 if TYPE_CHECKING:
-    from leyden.hub.locate import Reference
     from leyden.runtimes.fit import Fit
 
 Runtime = Literal["auto", "leyden", "vllm", "sglang", "llama.cpp"]
@@ -21,30 +21,6 @@ Drafter = Annotated[
 ]
 KvType = Annotated[Literal["fp8", "int8"] | None, typer.Option(help="Keys and values in 8 bits.")]
 TensorParallel = Annotated[int | None, typer.Option("--tp", min=1, max=1024, help="GPUs that share the model.")]
-
-
-def require_room(model: str, context: int | None, speculate: str, narrow_kv: bool = False) -> None:
-    """For Leyden's own engine, before any weights are downloaded."""
-    from leyden.backends.machine import memory_limit
-    from leyden.hub.locate import Reference
-    from leyden.models import architecture
-    from leyden.runtimes.devices import cpu
-    from leyden.runtimes.fit import Demand, require_fit
-
-    reference = Reference.of(model)
-    architecture(reference.config)
-    demand = Demand(context=context, narrow_kv=narrow_kv, mtp=speculate.lower() not in ("off", "0"))
-    require_fit(model, *reference.described, cpu(memory_limit()), demand)
-
-
-def _runs(model: "Reference") -> bool:
-    from leyden.errors import CheckpointError
-    from leyden.models import architecture
-
-    try:
-        return bool(architecture(model.config))
-    except CheckpointError:
-        return False
 
 
 def _print(model: str, found: "Fit", changes: list[str]) -> None:
@@ -58,7 +34,7 @@ def _print(model: str, found: "Fit", changes: list[str]) -> None:
         "Recurrent state": found.recurrent_bytes,
         "Drafter, besides those": found.drafter_bytes,
         "Workspace": found.workspace_bytes and found.workspace_bytes + found.grammar_bytes,
-        "Total" + " of what is known" * bool(found.unknown): found.total_bytes,
+        "Total of what is known" if found.unknown else "Total": found.total_bytes,
         "Memory": found.memory_bytes,
     }
     context = f"{found.concurrency} x {found.context:,} tokens" if found.context else "any context"
@@ -91,38 +67,25 @@ def fit(
     as_json: AsJson = False,
 ) -> None:
     """Work out a model's memory before downloading it. Exits with 1 if it does not fit."""
-    from leyden.backends.cpu.metered import MeteredBackend
-    from leyden.backends.machine import default_threads, memory_limit
-    from leyden.errors import LeydenError
     from leyden.hub.locate import Reference
-    from leyden.models import architecture
-    from leyden.runtimes import devices
+    from leyden.runtimes import devices, sizing
     from leyden.runtimes import fit as sums
-    from leyden.runtimes.choice import pin_of
-    from leyden.runtimes.recipes import family_of
 
-    reference, device = Reference.of(model), devices.named(gpu) if gpu else None
+    reference = Reference.of(model)
+    named_gpu = devices.named(gpu) if gpu else None
     config, sizes = reference.described
-    device = device or (None if runtime == "leyden" else devices.local_gpu())
-    if runtime == "auto":
-        runtime = "vllm" if device else "leyden"
-        if reference.gguf and (device or not _runs(reference)):
-            runtime = "llama.cpp"
-    if runtime == "leyden" and (device or speculate in ("dflash", "dspark")):
-        raise LeydenError("Leyden's engine runs on CPUs only, and drafts with the MTP or by look-up.")
-    if tensor_parallel and not device:
+    chosen_runtime, chosen_gpu = sizing.runtime_and_gpu(reference, runtime, named_gpu, speculate)
+    if tensor_parallel and not chosen_gpu:
         raise typer.BadParameter("it needs a GPU.", param_hint="--tp")
-    if runtime == "leyden":
-        architecture(reference.config)
-    device = device or devices.cpu(memory_limit(), MeteredBackend(default_threads()).ceilings()["read"])
-    draft_bytes: int | None = 0
-    if speculate in ("dflash", "dspark"):
-        if not (draft := family_of(pin_of(reference)).drafts.get(speculate)):
-            raise LeydenError(f"No {speculate} drafter is known for {model}.")
-        draft_bytes = Reference.of(draft).outline()[1].weights or None
-    mtp = speculate == "mtp" or (runtime == "leyden" and speculate != "off")
+    device = chosen_gpu or sizing.measured_cpu()
     demand = sums.Demand(
-        runtime, context, concurrency, bool(kv_cache_dtype), False, mtp, draft_bytes, tensor_parallel or 1
+        runtime=chosen_runtime,
+        context=context,
+        concurrency=concurrency,
+        narrow_kv=bool(kv_cache_dtype),
+        mtp=speculate == "mtp" or (chosen_runtime == "leyden" and speculate != "off"),
+        draft_bytes=sizing.drafter_bytes(model, reference, speculate),
+        devices=tensor_parallel or 1,
     )
     found = sums.fit(config, sizes, device, demand)
     changes = [] if found.fits else sums.advice(config, sizes, device, demand)

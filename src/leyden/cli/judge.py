@@ -7,8 +7,26 @@ from typing import Annotated, Any
 import typer
 
 from leyden.cli import extract_options as shared
-from leyden.cli.lab_options import AsJson, KeyFile, bars, run
+from leyden.cli.lab_options import AsJson, KeyFile
+from leyden.cli.terminal import bars, run
 from leyden.errors import LeydenError
+
+
+def _print(report: dict[str, Any]) -> None:
+    from leyden.extract import sentences
+    from leyden.lab.report.text import printable
+
+    lines = []
+    for figures in report["runs"]:
+        lines.append(f"{figures['folder']}: " + " ".join(sentences.describe_judgement(report["judge"], figures)))
+    if "contrast" in report:
+        first, second = (figures["folder"] for figures in report["runs"])
+        lines.append(sentences.describe_contrast(first, second, report["contrast"]))
+        if report["evidence_jaccard"] is not None:
+            lines.append(f"Their evidence has a Jaccard index of {report['evidence_jaccard']:.2f}.")
+    lines.append(sentences.describe_calibration(report["calibration"]))
+    for line in lines:
+        print(printable(line))
 
 
 def judge(
@@ -40,46 +58,38 @@ def judge(
         temporal, namespace, task_queue, tls, tls_ca, tls_cert, tls_key, temporal_key_file, heartbeat
     )
     from leyden.extract import sentences
-    from leyden.extract.durable.session import session
+    from leyden.extract.durable.session import open_session
     from leyden.extract.judging import judge as judging
     from leyden.extract.judging import quality
+    from leyden.extract.judging.labels import calibration, read_labels
     from leyden.extract.page import write_page
     from leyden.extract.results import Judgement, Results
     from leyden.extract.tasks import Decoding
-    from leyden.lab.report.text import printable
 
     runs = [Results(path) for path in (folder, other) if path]
-    facts, given = [results.by_section() for results in runs], quality.read_labels(labels) if labels else None
+    facts = [results.facts_by_section() for results in runs]  # a wrong folder is refused before any server starts
+    user_labels = read_labels(labels) if labels else None
     source = shared.source_of(model, url, api_key_file, cluster, work)
+    decoding = Decoding(max_tokens=max_tokens, thinking=thinking)
 
     async def main() -> list[Judgement]:
         with bars() as progress:
-            async with session(folder / "judge.sqlite", source, cluster, concurrency, progress) as opened:
-                return [
-                    await judging.judge(opened, results, Decoding("", "", max_tokens, 0, thinking)) for results in runs
-                ]
+            async with open_session(folder / "judge.sqlite", source, cluster, concurrency, progress) as session:
+                return [await judging.judge(session, results, decoding) for results in runs]
 
     judgements = run(main(), "Interrupted. The same command resumes.")
-    checked = quality.calibration(judgements, given) if given else None
-    found: dict[str, Any] = {"judge": judgements[0].judge, "calibration": checked, "runs": []}
-    lines = []
+    agreement = calibration(judgements, user_labels) if user_labels else None
+    report: dict[str, Any] = {"judge": judgements[0].judge, "calibration": agreement, "runs": []}
     for results, judgement in zip(runs, judgements, strict=True):
-        write_page(results, checked)
-        found["runs"].append({"folder": str(results.folder)} | (figures := quality.figures(judgement)))
-        lines += [f"{results.folder}: " + " ".join(sentences.of_a_judgement(judgement.judge, figures))]
+        write_page(results, agreement)
+        report["runs"].append({"folder": str(results.folder)} | quality.figures(judgement))
     if other:
-        found |= {
-            "contrast": quality.contrast(*judgements),
-            "evidence_jaccard": (shared_quotes := quality.jaccard(*facts)),
-        }
-        lines.append(sentences.of_a_contrast(str(folder), str(other), found["contrast"]))
-        lines += [] if shared_quotes is None else [f"Their evidence has a Jaccard index of {shared_quotes:.2f}."]
-    print(
-        json.dumps(found, indent=2)
-        if as_json
-        else "\n".join(map(printable, [*lines, sentences.of_a_calibration(checked)]))
-    )
+        report["contrast"] = quality.contrast(*judgements)
+        report["evidence_jaccard"] = quality.jaccard(*facts)
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        _print(report)
     if failed := sum(judgement.failed_calls for judgement in judgements):
-        raise LeydenError(
-            f"{sentences.counted(failed, 'call')} of the judge failed; the same command tries them again."
-        )
+        calls = sentences.counted(failed, "call")
+        raise LeydenError(f"{calls} of the judge failed; the same command tries them again.")

@@ -29,7 +29,9 @@ def parse_size(text: str) -> int:
     if not found:
         raise typer.BadParameter(f"{text!r} is not a size such as 512MiB or 2GiB.")
     number, prefix, suffix = found.groups()
-    return int(float(number) * (1000 if suffix == "b" else 1024) ** ("kmgt".index(prefix) + 1 if prefix else 0))
+    base = 1000 if suffix == "b" else 1024
+    power = "kmgt".index(prefix) + 1 if prefix else 0
+    return int(float(number) * base**power)
 
 
 def size_option(meaning: str, default: str) -> Any:

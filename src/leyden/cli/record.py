@@ -8,15 +8,16 @@ from typing import Annotated
 
 import typer
 
-from leyden.cli.lab_options import Url, run
+from leyden.cli.lab_options import Url
+from leyden.cli.terminal import run
 from leyden.errors import LeydenError
+
+_TRACE = Path("trace.jsonl")
 
 
 def record(
     url: Url,
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The new trace.")] = Path(
-        "trace.jsonl"
-    ),
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The new trace.")] = _TRACE,
     port: Annotated[int, typer.Option(min=0, max=65535, help="On loopback; 0 takes a free one.")] = 8001,
 ) -> None:
     """Pass an agent's requests on to a server, and save them as a trace for `bench` and `compare`."""
@@ -38,7 +39,8 @@ def record(
         raise LeydenError(f"{own} would be the proxy itself; give the server's address, or another --port.")
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        trace = os.fdopen(os.open(output, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w")
+        descriptor = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)  # it will hold conversations
+        trace = os.fdopen(descriptor, "w")
     except OSError as error:
         raise LeydenError(f"The trace {output} cannot be created: {error.strerror}.") from None
     recorder = Recorder(upstream, trace, lambda lines: print(f"Saved request {lines}.", file=sys.stderr))

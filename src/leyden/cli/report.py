@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from leyden.cli.lab_options import RESULTS, screen
+from leyden.cli.lab_options import RESULTS
+from leyden.cli.terminal import screen
 
 Format = Literal["table", "markdown", "csv", "html"]
 _BY_SUFFIX = {

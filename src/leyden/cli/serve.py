@@ -5,7 +5,6 @@ from typing import Annotated, Literal
 
 import typer
 
-from leyden.cli.fit import require_room
 from leyden.cli.options import Force, MaxModelLen, Model, Speculate, Threads, size_option, speculation
 from leyden.keys import read_or_create_key
 
@@ -33,6 +32,7 @@ def serve(
     from leyden.engine.loading import find_model
     from leyden.engine.process.logs import log_to_stderr
     from leyden.engine.types import EngineOptions
+    from leyden.runtimes.sizing import require_room
     from leyden.server import run
     from leyden.server.access import Access
 

@@ -4,14 +4,33 @@ import json
 import sys
 import time
 from contextlib import suppress
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from leyden.cli.lab_options import AsJson, screen
+from leyden.cli.lab_options import AsJson
+from leyden.cli.terminal import screen
 from leyden.errors import LeydenError
 
+if TYPE_CHECKING:
+    from leyden.runtimes.services import Service
+
 Name = Annotated[str, typer.Argument(metavar="NAME", help="As `leyden ps` lists it.")]
+
+
+def _as_json(service: "Service") -> dict[str, Any]:
+    fields = service.model_dump(mode="json", include={"name", "model", "recipe", "url", "key_file", "started"})
+    members = [
+        {"name": member.name, "url": member.url, "pid": member.leader.pid, "alive": bool(member.leader.process())}
+        for member in service.members
+    ]
+    return fields | {"state": service.state, "members": members}
+
+
+def _as_cells(service: "Service") -> list[str]:
+    address = service.url if service.active else None
+    started = time.strftime("%b %d %H:%M", time.localtime(service.started))
+    return [service.name, service.state, address or "", service.recipe, service.model, started]
 
 
 def ps(as_json: AsJson = False) -> None:
@@ -22,33 +41,9 @@ def ps(as_json: AsJson = False) -> None:
 
     found = services()
     if as_json:
-        fields = {"name", "model", "recipe", "url", "key_file", "started"}
-        listed = [
-            service.model_dump(mode="json", include=fields)
-            | {"state": service.state}
-            | {
-                "members": [
-                    {"name": m.name, "url": m.url, "pid": m.leader.pid, "alive": bool(m.leader.process())}
-                    for m in service.members
-                ]
-            }
-            for service in found
-        ]
-        print(json.dumps(listed, indent=2))
+        print(json.dumps([_as_json(service) for service in found], indent=2))
     elif found:
-        rows = [
-            Row(
-                [
-                    s.name,
-                    s.state,
-                    (s.active and s.url) or "",
-                    s.recipe,
-                    s.model,
-                    time.strftime("%b %d %H:%M", time.localtime(s.started)),
-                ]
-            )
-            for s in found
-        ]
+        rows = [Row(_as_cells(service)) for service in found]
         print_table(screen(), Table("", ["Name", "State", "Address", "Recipe", "Model", "Started"], rows))
     else:
         print("Nothing has been started; `leyden up MODEL` does that.")
@@ -67,19 +62,19 @@ def logs(
     from leyden.lab.report.text import printable
     from leyden.runtimes.services import find
 
-    service, key = find(name), "\0"
+    service = find(name)
+    key = None
     with suppress(LeydenError):
         key = read_key(service.key_file)
     with ExitStack() as stack, suppress(KeyboardInterrupt):
-        files = {
-            path.stem: stack.enter_context(path.open(errors="replace")) for path in sorted(service.folder.glob("*.log"))
-        }
+        paths = sorted(service.folder.glob("*.log"))
+        files = {path.stem: stack.enter_context(path.open(errors="replace")) for path in paths}
         while True:
             for member, file in files.items():
+                prefix = f"{member} | " if len(files) > 1 else ""
                 for line in file if tail is None else deque(file, tail):
-                    print(
-                        f"{member} | " * (len(files) > 1) + printable(line.replace(key, "[key]")).rstrip(), flush=follow
-                    )
+                    text = line.replace(key, "[key]") if key else line
+                    print(prefix + printable(text).rstrip(), flush=follow)
             if not follow:
                 return
             tail = None
@@ -108,8 +103,8 @@ def recipes(as_json: AsJson = False) -> None:
     if as_json:
         print(json.dumps([recipe.model_dump() | {"image": recipe.pinned_image} for recipe in book().recipe], indent=2))
         return
-    rows = [
-        Row([r.name, ", ".join(r.models).replace("*", "any") or "others", r.about, r.source, r.run or "never"])
-        for r in book().recipe
-    ]
+    rows = []
+    for recipe in book().recipe:
+        models = ", ".join(recipe.models).replace("*", "any") or "others"
+        rows.append(Row([recipe.name, models, recipe.about, recipe.source, recipe.run or "never"]))
     print_table(screen(), Table("", ["Recipe", "Models", "What for", "Source", "Run by this project"], rows))

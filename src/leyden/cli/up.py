@@ -1,20 +1,19 @@
 """leyden up"""
 
+import re
 import shlex
 import sys
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from leyden.cli.fit import Context, Drafter, Gpu, KvType, Runtime, TensorParallel
-from leyden.cli.lab_options import bars, run
 from leyden.cli.options import Force, Model
-from leyden.errors import LeydenError
+from leyden.cli.terminal import bars, run
 
 if TYPE_CHECKING:
-    from leyden.client.target import Target
-    from leyden.progress import Progress
     from leyden.runtimes.hosting import Deployment
 
 
@@ -22,37 +21,21 @@ def _option(panel: str, meaning: str, *names: str, **more: Any) -> Any:
     return typer.Option(*names, help=meaning, rich_help_panel=panel, **more)
 
 
-async def _guard(target: "Target", workers: list[str], progress: "Progress") -> None:
-    """A model that is too weak for an item is a warning. Behind a router, each worker answers for itself too."""
-    from dataclasses import replace
-
-    from leyden.client.http import Client
-    from leyden.client.runtime import identify
-    from leyden.lab.guard import GuardSettings, guard
-
-    whole = GuardSettings(only=["answer", "json", "tools", "usage", "context", "recall"], patience=10, max_tokens=1024)
-    for n, url in enumerate([*workers, target.url]):
-        async with Client(replace(target, url=url, silence=900)) as client:
-            settings = GuardSettings(only=["usage"]) if n else whole
-            for item in await guard(client, await identify(client), settings, progress):
-                if item.blames == "server":
-                    raise LeydenError(
-                        f"The server at {url} fails the guard's item {item.name}: {item.cause} {item.hint or ''}"
-                    )
-                if item.status != "pass":
-                    progress.say(f"Warning: {item.name}: {item.cause} {item.hint or ''}")
-    progress.say("The guard found no fault in the server.")
-
-
 def _print_plan(deployment: "Deployment", as_compose: bool) -> None:
     from leyden.runtimes.launch import compose
 
-    choice, key, members = deployment.choice, shlex.quote(str(deployment.site.key_file)), deployment.members()
-    first = [f"leyden pull {m.source}" for m in (choice.model, choice.draft) if m and m.source] if choice else []
-    if not deployment.site.key_file.exists():
-        first.append(f'(umask 077; mkdir -p "$(dirname {key})"; openssl rand -hex 32 > {key})')
-    text = compose(deployment.site, members) if as_compose else "\n\n".join(m.for_a_shell() for m in members) + "\n"
-    for line in first:
+    choice, site = deployment.choice, deployment.site
+    members = deployment.members()
+    preparations = []
+    if choice:
+        preparations += [
+            f"leyden pull {model.source}" for model in (choice.model, choice.draft) if model and model.source
+        ]
+    if not site.key_file.exists():
+        key = shlex.quote(str(site.key_file))
+        preparations.append(f'(umask 077; mkdir -p "$(dirname {key})"; openssl rand -hex 32 > {key})')
+    text = compose(site, members) if as_compose else "\n\n".join(member.for_a_shell() for member in members) + "\n"
+    for line in preparations:
         print(f"# First: {line}".replace("\n", " "))
     print(text, end="")
     if as_compose and deployment.routed:
@@ -91,14 +74,14 @@ def up(
     gpu: Gpu = None,
 ) -> None:
     """Download a model, start the runtime that suits this machine, and guard it. It stays up until `down`."""
-    import re
-
     from leyden.client.target import base_url
+    from leyden.lab.guard.startup import guard_new_server
     from leyden.runtimes import hosting, launch, services
     from leyden.runtimes.choice import Wishes, choose
     from leyden.runtimes.process import free_port
 
-    dry, workers = dry_run or compose, list(map(base_url, worker or ()))
+    dry = dry_run or compose
+    workers = [base_url(url) for url in worker or ()]
     for wrong, flag, reason in (
         (gpu and not dry, "--gpu", "it goes with --dry-run; a real start finds the GPU."),
         (program and image, "--image", "it contradicts --program."),
@@ -117,14 +100,32 @@ def up(
             raise typer.BadParameter(reason, param_hint=flag)
     launch.check_flags(flags or ())
     wishes = Wishes(
-        model, runtime, recipe, gpu, context, max_num_seqs, speculate, kv_cache_dtype,
-        tensor_parallel, nodes, node_rank, head, replicas, program, image, served_model_name, flags or [], force, dry,
-    )  # fmt: skip
+        model=model,
+        runtime=runtime,
+        recipe=recipe,
+        gpu=gpu,
+        context=context,
+        concurrency=max_num_seqs,
+        speculate=speculate,
+        kv_cache_dtype=kv_cache_dtype,
+        tensor_parallel=tensor_parallel,
+        nodes=nodes,
+        node_rank=node_rank,
+        head=head,
+        replicas=replicas,
+        program=program,
+        image=image,
+        served_name=served_model_name,
+        flags=flags or [],
+        force=force,
+        dry=dry,
+    )
     name = name or services.name_for(launch.served_name(wishes))
     own_key = services.folder_of(name) / "key"
     key_file = api_key_file.expanduser().absolute() if api_key_file else own_key
     site = launch.Site(name, key_file, "127.0.0.1" if host == "localhost" else host)
-    if choice := choose(wishes) if replicas else None:
+    choice = choose(wishes) if replicas else None
+    if choice:
         print("\n".join(choice.account), file=sys.stderr)
     deployment = hosting.Deployment(wishes, choice, site, port or free_port(), workers)
     if dry:
@@ -132,7 +133,7 @@ def up(
         return
     hosting.prepare(deployment, lambda warning: print(f"Warning: {warning}", file=sys.stderr))
     with bars() as progress:
-        test = (lambda target, behind: _guard(target, behind, progress)) if guard else None
+        test = partial(guard_new_server, progress=progress) if guard else None
         service = run(hosting.up(deployment, test, timeout, progress), "Interrupted. Nothing is left running.")
     if not service.url:
         print(f"{name} has started, and follows the head at {head}.")

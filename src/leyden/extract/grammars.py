@@ -26,15 +26,16 @@ def _outline(kinds: Sequence[str], gap: str, evidence: str, string: str) -> tupl
     def field(name: str, value: str) -> str:
         return spaced(_literal(f'"{name}"'), '":"', value)
 
-    kind = "(" + " | ".join(_literal(_literal(name)) for name in kinds) + ")"
-    fact = spaced(
-        '"{"', field("evidence", evidence), '","', field("statement", string), '","', field("kind", kind), '"}"'
-    )
-    more = spaced('","', "fact")
-    return spaced('"{"', field("facts", f'"[" ({gap} fact ({more})*)?'), '"]"', '"}"'), fact
+    kind = "(" + " | ".join(_literal(_literal(name)) for name in kinds) + ")"  # quoted for JSON, then for the grammar
+    fields = field("evidence", evidence), '","', field("statement", string), '","', field("kind", kind)
+    fact = spaced('"{"', *fields, '"}"')
+    further_fact = spaced('","', "fact")
+    reply = spaced('"{"', field("facts", f'"[" ({gap} fact ({further_fact})*)?'), '"]"', '"}"')
+    return reply, fact
 
 
 def lark(kinds: Sequence[str], quotable: str | None, compact: bool) -> str:
+    """For Leyden, whose llguidance has a rule for the spans of a text."""
     start, fact = _outline(kinds, "" if compact else "GAP?", "EVIDENCE" if quotable else "STRING", "STRING")
     rules = [f"start: {start}", f"fact: {fact}", r"GAP: /[ \n]{1,16}/"]
     rules.append(r'STRING: /"([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})+"/')
@@ -45,23 +46,32 @@ def lark(kinds: Sequence[str], quotable: str | None, compact: bool) -> str:
     return "\n".join(rules)
 
 
+def _gbnf_evidence(quotable: str) -> list[str]:
+    """GBNF has no rule for spans. So each unit gets one, `fromN`, which gives that unit and may go on to the next."""
+    units = _units(quotable)
+    least = min(LEAST_EVIDENCE, len("".join(units)))
+
+    def span(start: int, length: int) -> str | None:
+        """The shortest from here that is so long, and then as many more units as the model likes."""
+        text = ""
+        for last in range(start, len(units)):
+            text += units[last]
+            if len(text) >= length and units[last] != " ":
+                rest = f" from{last + 1}?" if last + 1 < len(units) else ""
+                return _literal(text) + rest
+        return None
+
+    openings = [span(n, least) for n, unit in enumerate(units) if unit != " "]
+    evidence = r'evidence ::= "\"" (' + " | ".join(filter(None, openings)) + r') "\""'
+    continuations = [f"from{n} ::= {span(n, 1)}" for n in range(1, len(units)) if units[n - 1] != " "]
+    return [evidence, *continuations]
+
+
 def gbnf(kinds: Sequence[str], quotable: str | None, compact: bool) -> str:
+    """For the other runtimes."""
     start, fact = _outline(kinds, "" if compact else "gap", "evidence" if quotable else "string", "string")
     rules = [f"root ::= {start}", f"fact ::= {fact}", r"gap ::= [ \n]{0,16}"]
     rules.append(r'string ::= "\"" ([^"\\\x00-\x1f] | "\\" (["\\/bfnrt] | "u" [0-9a-fA-F]{4}))+ "\""')
     if quotable:
-        units = _units(quotable)
-        least = min(LEAST_EVIDENCE, len("".join(units)))
-
-        def span(start: int, length: int) -> str | None:
-            """The shortest from here that is so long, and then as many more units as the model likes."""
-            text = ""
-            for end in range(start, len(units)):
-                if len(text := text + units[end]) >= length and units[end] != " ":
-                    return _literal(text) + f" from{end + 1}?" * (end + 1 < len(units))
-            return None
-
-        openings = filter(None, (span(n, least) for n, unit in enumerate(units) if unit != " "))
-        rules.append(r'evidence ::= "\"" (' + " | ".join(openings) + r') "\""')
-        rules += [f"from{n} ::= {span(n, 1)}" for n in range(1, len(units)) if units[n - 1] != " "]
+        rules += _gbnf_evidence(quotable)
     return "\n".join(rules)

@@ -8,8 +8,8 @@ import jinja2
 
 from leyden.extract import sentences
 from leyden.extract.judging import quality
-from leyden.extract.judging.judge import digest_of
-from leyden.extract.results import AXES, Results
+from leyden.extract.judging.judge import facts_digest
+from leyden.extract.results import AXES, FactRow, Results, SectionRow
 from leyden.files import writing_whole
 
 _AROUND = 160  # characters on each side of a quote
@@ -22,29 +22,38 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
+def _text_around(fact: FactRow, row: SectionRow) -> tuple[str, str]:
+    """What stands before and after a quote. Where that is cut short, an ellipsis takes the place of the broken word."""
+    start, end = fact.start - row.start, fact.end - row.start
+    before = row.text[max(0, start - _AROUND) : start]
+    after = row.text[end : end + _AROUND]
+    if start > _AROUND and before.strip():
+        before = "… " + before.split(None, 1)[-1]
+    if end + _AROUND < len(row.text) and after.strip():
+        after = after.rsplit(None, 1)[0] + " …"
+    return before, after
+
+
 def _sections(results: Results) -> Iterator[dict[str, Any]]:
+    """The three files are in the same order, so a section's facts and rejections are the next so many."""
     facts, rejections = results.facts(), results.rejections()
     for row in results.sections():
         shown = []
         for fact in islice(facts, row.facts):
-            start, end = fact.start - row.start, fact.end - row.start
-            before, after = row.text[max(0, start - _AROUND) : start], row.text[end : end + _AROUND]
-            before = "… " + before.split(None, 1)[-1] if start > _AROUND and before.strip() else before
-            after = after.rsplit(None, 1)[0] + " …" if end + _AROUND < len(row.text) and after.strip() else after
+            before, after = _text_around(fact, row)
             shown.append({"fact": fact, "before": before, "after": after})
         yield {"row": row, "facts": shown, "rejections": list(islice(rejections, row.rejected))}
 
 
 def write_page(results: Results, calibration: dict[str, Any] | None = None) -> None:
-    summary, judgement = results.summary(), results.judgement()
-    if judgement and judgement.facts_digest != digest_of(results.by_section()):
+    summary = results.summary()
+    judgement = results.judgement()
+    if judgement and judgement.facts_digest != facts_digest(results.facts_by_section()):
         judgement = None  # the facts have changed since
-    lines = list(sentences.of_a_run(summary))
+    lines = list(sentences.describe_run(summary))
     if judgement:
-        lines += [
-            *sentences.of_a_judgement(judgement.judge, quality.figures(judgement)),
-            sentences.of_a_calibration(calibration),
-        ]
+        lines.extend(sentences.describe_judgement(judgement.judge, quality.figures(judgement)))
+        lines.append(sentences.describe_calibration(calibration))
     parts = _TEMPLATES.get_template("facts.html").generate(
         title="Facts",
         summary=summary,

@@ -11,44 +11,48 @@ from leyden.extract.tasks import Decoding, Task
 
 
 def _nested(path: tuple[str, ...], value: object) -> Json:
+    """The path ("a", "b") gives {"a": {"b": value}}."""
     return {path[0]: _nested(path[1:], value) if path[1:] else value}
 
 
-def body_of(task: Task, runtime: Runtime) -> Json:
+def _output_format(task: Task, runtime: Runtime) -> Json:
+    if task.kinds is None:
+        schema = {"name": "reply", "strict": True, "schema": json.loads(task.schema)}
+        return {"response_format": {"type": "json_schema", "json_schema": schema}}
+    if not runtime.dialect.grammar_field:
+        raise LeydenError(f"{runtime.name} takes no grammar, which this run needs; use one runtime for all workers.")
+    write = grammars.lark if runtime.name == "leyden" else grammars.gbnf
+    quotable = None if task.quotable_from is None else task.text[task.quotable_from :]
+    return _nested(runtime.dialect.grammar_field, write(task.kinds, quotable, task.decoding.compact))
+
+
+def request_body(task: Task, runtime: Runtime) -> Json:
     decoding, dialect = task.decoding, runtime.dialect
     if decoding.model != runtime.model:
         raise LeydenError(f"The run asks for the model {decoding.model}, but a worker has {runtime.model}.")
     body: Json = {
-        "messages": [{"role": "system", "content": task.instructions}, {"role": "user", "content": task.text}]
+        "messages": [{"role": "system", "content": task.instructions}, {"role": "user", "content": task.text}],
+        "max_tokens": decoding.max_tokens,
+        "temperature": decoding.temperature,
+        "top_p": 1,
+        "seed": 0,
+        **dialect.neutral,
     }
-    body |= {"max_tokens": decoding.max_tokens, "temperature": decoding.temperature, "top_p": 1, "seed": 0}
-    body |= dialect.neutral | (
-        {"chat_template_kwargs": {"enable_thinking": True}} if decoding.thinking else dialect.no_thinking
-    )
-    body |= {"cache_salt": decoding.salt} if decoding.salt else {}
+    body |= {"chat_template_kwargs": {"enable_thinking": True}} if decoding.thinking else dialect.no_thinking
+    if decoding.salt:
+        body["cache_salt"] = decoding.salt
     if decoding.thinking_budget is not None:
         if not dialect.budget_field:
             raise LeydenError(f"{runtime.name} has no field for a thinking budget.")
         body |= _nested(dialect.budget_field, decoding.thinking_budget)
-    if task.kinds is None:
-        return body | {
-            "response_format": {
-                "type": "json_schema",
-                "json_schema": {"name": "reply", "strict": True, "schema": json.loads(task.schema)},
-            }
-        }
-    if not dialect.grammar_field:
-        raise LeydenError(f"{runtime.name} takes no grammar, which this run needs; use one runtime for all workers.")
-    write = grammars.lark if runtime.name == "leyden" else grammars.gbnf
-    quotable = None if task.quotable_from is None else task.text[task.quotable_from :]
-    return body | _nested(dialect.grammar_field, write(task.kinds, quotable, decoding.compact))
+    return body | _output_format(task, runtime)
 
 
 async def takes_grammars(client: Client, runtime: Runtime, decoding: Decoding) -> bool:
-    """By effect: the grammar allows only a word that the model has not been shown."""
-    if not runtime.dialect.grammar_field or (
-        decoding.thinking and runtime.name == "llama.cpp"
-    ):  # it would bind the thinking
+    """Found by trying: the grammar allows only a word that the model has not been shown."""
+    if not runtime.dialect.grammar_field:
+        return False
+    if decoding.thinking and runtime.name == "llama.cpp":  # the grammar would bind the thinking too
         return False
     grammar = 'start: "zq7"' if runtime.name == "leyden" else 'root ::= "zq7"'
     body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 16} | runtime.dialect.no_thinking

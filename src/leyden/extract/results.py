@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -13,7 +12,8 @@ from leyden.extract.documents.sections import Section
 from leyden.files import read_lines
 
 R = TypeVar("R", bound="Row")
-AXES = ("supported", "faithful", "atomic", "right_kind")
+AXES = ("supported", "faithful", "atomic", "right_kind")  # what the judge says of each fact
+SectionState = Literal["whole", "cut off", "malformed", "failed"]
 _MOST_MIB = 1 << 20
 
 
@@ -54,7 +54,7 @@ class SectionRow(Row):
     start: int
     headings: list[str]
     text: str
-    state: Literal["whole", "cut off", "malformed", "failed"]
+    state: SectionState
     error: str | None = None
     reply: str
     facts: int
@@ -108,43 +108,53 @@ class Judgement(Row):
 
 
 class Results:
+    """Reads such a folder."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def _rows(self, name: str, kind: type[R], whole: bool = False) -> Iterator[R]:
+    def _lines(self, name: str) -> Iterator[str]:
         path = self.folder / name
         if not path.exists():
             raise LeydenError(f"{self.folder} has no {name}; `leyden extract` makes it.")
-        lines = read_lines(path, "file", _MOST_MIB)
-        for n, line in enumerate(["".join(lines)] if whole else lines, 1):
-            try:
-                yield from [kind.model_validate_json(line)] if line.strip() else []
-            except ValidationError as error:
-                newer = any(found["loc"] == ("version",) for found in error.errors())
-                raise LeydenError(f"{path}, line {n}, is {'from a newer Leyden' if newer else 'damaged'}.") from None
+        yield from read_lines(path, "file", _MOST_MIB)
+
+    def _parse(self, kind: type[R], text: str, name: str, line: int) -> R:
+        try:
+            return kind.model_validate_json(text)
+        except ValidationError as error:
+            newer = any(found["loc"] == ("version",) for found in error.errors())
+            fault = "from a newer Leyden" if newer else "damaged"
+            raise LeydenError(f"{self.folder / name}, line {line}, is {fault}.") from None
+
+    def _json(self, name: str, kind: type[R]) -> R:
+        return self._parse(kind, "".join(self._lines(name)), name, line=1)
+
+    def _jsonl(self, name: str, kind: type[R]) -> Iterator[R]:
+        for n, line in enumerate(self._lines(name), 1):
+            if line.strip():
+                yield self._parse(kind, line, name, n)
 
     def summary(self) -> Summary:
-        return next(self._rows("summary.json", Summary, whole=True))
+        return self._json("summary.json", Summary)
 
     def facts(self) -> Iterator[FactRow]:
-        return self._rows("facts.jsonl", FactRow)
+        return self._jsonl("facts.jsonl", FactRow)
 
     def rejections(self) -> Iterator[Rejection]:
-        return self._rows("rejected.jsonl", Rejection)
+        return self._jsonl("rejected.jsonl", Rejection)
 
     def sections(self) -> Iterator[SectionRow]:
-        return self._rows("sections.jsonl", SectionRow)
+        return self._jsonl("sections.jsonl", SectionRow)
 
     def judgement(self) -> Judgement | None:
-        return (
-            next(self._rows("judgement.json", Judgement, whole=True))
-            if (self.folder / "judgement.json").exists()
-            else None
-        )
+        if not (self.folder / "judgement.json").exists():
+            return None
+        return self._json("judgement.json", Judgement)
 
-    def by_section(self) -> dict[str, list[FactRow]]:
+    def facts_by_section(self) -> dict[str, list[FactRow]]:
         """A section that stands in several places counts once."""
-        found: dict[str, list[FactRow]] = {row.id: [] for row in self.sections()}
-        for section, facts in groupby(self.facts(), lambda fact: fact.section):
-            found[section] = list({fact.id: fact for fact in (*found.get(section, ()), *facts)}.values())
-        return found
+        found: dict[str, dict[str, FactRow]] = {row.id: {} for row in self.sections()}
+        for fact in self.facts():
+            found.setdefault(fact.section, {})[fact.id] = fact
+        return {section: list(facts.values()) for section, facts in found.items()}

@@ -14,28 +14,27 @@ _STATES = {
 
 
 def counted(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'s' * (count != 1)}"
+    return f"1 {thing}" if count == 1 else f"{count:,} {thing}s"
 
 
-def of_a_run(summary: Summary) -> Iterator[str]:
+def describe_run(summary: Summary) -> Iterator[str]:
     sections = f"{counted(summary.sections, 'section')} of {counted(summary.documents, 'document')}"
     yield f"{counted(summary.facts, 'fact')} from {sections}."
     if summary.rejected:
         yield "Rejected: " + ", ".join(f"{count:,} {reason}" for reason, count in summary.rejected.items()) + "."
-    yield from (
-        f"{counted(summary.states[state], 'section')}: {text}."
-        for state, text in _STATES.items()
-        if state in summary.states
-    )
+    for state, meaning in _STATES.items():
+        if state in summary.states:
+            yield f"{counted(summary.states[state], 'section')}: {meaning}."
     if summary.unreadable:
         yield f"{counted(len(summary.unreadable), 'file')} could not be read."
-    if (outside := summary.outside_ms).get("count"):
+    outside = summary.outside_ms
+    if outside.get("count"):
         times = f"{number(outside['p50'])} ms at p50 and {number(outside['p99'])} at p99"
         yield f"Outside the model, a call took {times}, with {counted(len(outside['stalls']), 'stall')}."
     yield from summary.notes
 
 
-def of_a_judgement(judge: str, found: dict[str, Any]) -> Iterator[str]:
+def describe_judgement(judge: str, found: dict[str, Any]) -> Iterator[str]:
     if found["judged"]:
         rate = f"{found['clean_rate']:.1%} ± {100 * found['standard_error']:.1f}"
         yield f"{judge} finds {found['clean']:,} of {counted(found['judged'], 'fact')} clean: {rate} (standard error)."
@@ -48,7 +47,7 @@ def of_a_judgement(judge: str, found: dict[str, Any]) -> Iterator[str]:
         yield f"On {counted(cut, 'section')} it was cut off, so more may have been missed."
 
 
-def of_a_contrast(first: str, second: str, found: dict[str, Any]) -> str:
+def describe_contrast(first: str, second: str, found: dict[str, Any]) -> str:
     if found["verdict"] == "undecided":
         return f"Undecided: the runs share {counted(found['sections'], 'section')}, or one has no judged fact."
     outcome = {"tie": "A tie", "first": f"{first} is cleaner", "second": f"{second} is cleaner"}[found["verdict"]]
@@ -60,10 +59,10 @@ def of_a_contrast(first: str, second: str, found: dict[str, Any]) -> str:
     )
 
 
-def of_a_calibration(found: dict[str, Any] | None) -> str:
+def describe_calibration(found: dict[str, Any] | None) -> str:
     if not found:
         return "The judge is uncalibrated: it has not been checked against labels of your own."
     kappa = "undefined" if found["kappa"] is None else f"{found['kappa']:.2f}"
-    rest = f" {counted(found['unmatched'], 'label')} matched no judged fact." * bool(found["unmatched"])
+    rest = f" {counted(found['unmatched'], 'label')} matched no judged fact." if found["unmatched"] else ""
     share = f"{found['agreement']:.1%} of your {counted(found['labels'], 'label')}"
     return f"The judge agrees with {share} (Cohen's kappa {kappa}).{rest}"

@@ -1,4 +1,7 @@
-"""What passes through Temporal, and so into its histories. No address and no key is among it."""
+"""What passes through Temporal, and so into its histories. No address and no key is among it.
+
+The fields are stored data: histories and databases hold them by name, and a task's key hashes them in their order.
+"""
 
 import hashlib
 import json
@@ -7,8 +10,10 @@ from dataclasses import asdict, dataclass, field, replace
 
 @dataclass(frozen=True)
 class Decoding:
-    model: str  # its name in the API
-    identity: str  # whatever else decides its answers: the runtime, and the weights if they are known
+    """How a model is asked. `Session.decoding` fills in the first two fields."""
+
+    model: str = ""  # its name in the API
+    identity: str = ""  # whatever else decides its answers: the runtime, and the weights if they are known
     max_tokens: int = 4096
     temperature: float = 0
     thinking: bool = False
@@ -29,7 +34,7 @@ class Task:
     quotable_from: int | None = None  # and it holds their evidence to `text` from here on
     key: str = ""
 
-    def keyed(self) -> "Task":
+    def with_key(self) -> "Task":
         key = hashlib.sha256(json.dumps(asdict(self)).encode()).hexdigest()[:32]
         return replace(self, key=key)
 
@@ -54,16 +59,18 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class Job:
-    home_queue: str  # of the command that holds the documents
-    model_queue: str
+class WorkflowInput:
+    home_queue: str  # of the command that holds the documents and the database
+    model_queue: str  # of the workers that call the model
     concurrency: int
     heartbeat_seconds: float
-    cursor: int = 0
+    cursor: int = 0  # the number of the last task that earlier histories took
 
 
 @dataclass(frozen=True)
-class Page:
+class TaskPage:
+    """The next tasks that have no answer, few enough for one of Temporal's payloads."""
+
     tasks: list[Task] = field(default_factory=list)
-    cursor: int = 0
+    cursor: int = 0  # the number of the last of them
     characters: int = 0

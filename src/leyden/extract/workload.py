@@ -1,13 +1,12 @@
 """Extraction as a workload of the lab, so that quality stands beside speed. It varies one setting."""
 
 import tempfile
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import partial
-from itertools import zip_longest
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -15,7 +14,8 @@ from leyden.client.reply import Json
 from leyden.client.target import Target, base_url
 from leyden.errors import LeydenError
 from leyden.extract import require_extra, sentences
-from leyden.extract.documents import files as documents
+from leyden.extract.documents.document import UnreadableError
+from leyden.extract.documents.files import find_documents, read_document
 from leyden.extract.facts import KINDS
 from leyden.extract.judging import quality
 from leyden.extract.results import Judgement, Results, SectionRow
@@ -28,16 +28,19 @@ from leyden.lab.records.schema import Cell, Request
 from leyden.lab.settings import File, OneOrMore, Tokens
 from leyden.lab.workloads import Workload
 
+if TYPE_CHECKING:  # the lab lists this workload even where Temporal is not installed
+    from leyden.extract.durable.session import Session
+
 _VARIABLE = ("max_tokens", "temperature", "thinking", "thinking_budget", "compact", "constrain")
 
 
 def _request(number: int, row: SectionRow, start: float) -> Request:
-    call, first = row.call, row.call["first_token_ms"]
+    call = row.call
     return Request(
         session=number,
         turn=0,
         due_s=round(call["began"] - start, 6),
-        ttft_ms=first,
+        ttft_ms=call["first_token_ms"],
         whole_ms=call["model_ms"],
         outside_ms=call["outside_ms"],
         output_tokens=call["output_tokens"] or 0,
@@ -47,8 +50,23 @@ def _request(number: int, row: SectionRow, start: float) -> Request:
 
 
 def _decoding(settings: Json) -> Decoding:
-    thinks = settings["thinking"] or settings["thinking_budget"] is not None
-    return replace(Decoding("", "", **settings), thinking=thinks, salt=new_id())
+    return Decoding(
+        max_tokens=settings["max_tokens"],
+        temperature=settings["temperature"],
+        thinking=settings["thinking"] or settings["thinking_budget"] is not None,
+        thinking_budget=settings["thinking_budget"],
+        compact=settings["compact"],
+        salt=new_id(),
+    )
+
+
+@dataclass
+class _Outcome:
+    """Of the extraction at one point of a sweep."""
+
+    point: Json
+    results: Results
+    judgement: Judgement | None = None
 
 
 class Extract(Workload):
@@ -70,9 +88,13 @@ class Extract(Workload):
     judge_key_file: File | None = None
     judge_max_tokens: Tokens = 4096
 
+    def _varied(self) -> list[str]:
+        return [name for name in _VARIABLE if len(getattr(self, name) or ()) > 1]
+
     @model_validator(mode="after")
     def _one_thing_varies(self) -> Self:
-        if len(varied := [name for name in _VARIABLE if len(getattr(self, name) or ()) > 1]) > 1:
+        varied = self._varied()
+        if len(varied) > 1:
             raise ValueError(f"a sweep varies one setting, not {' and '.join(varied)}; give each its own workload")
         if "thinking" in varied and self.thinking_budget:
             raise ValueError("a thinking_budget turns thinking on, so thinking cannot vary beside it")
@@ -81,20 +103,22 @@ class Extract(Workload):
     def _points(self) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
         """Each one's label, and all its settings."""
         settings = {name: (getattr(self, name) or [None])[0] for name in _VARIABLE}
-        varied = next((name for name in _VARIABLE if len(getattr(self, name) or ()) > 1), None)
-        for value in dict.fromkeys(getattr(self, varied)) if varied else ():
-            yield (
-                {str(varied): ("on" if value else "off") if isinstance(value, bool) else value},
-                settings | {str(varied): value},
-            )
-        yield from [] if varied else [({}, settings)]
+        if not self._varied():
+            yield {}, settings
+            return
+        (name,) = self._varied()
+        for value in dict.fromkeys(getattr(self, name)):
+            label = value
+            if isinstance(value, bool):
+                label = "on" if value else "off"
+            yield {name: label}, settings | {name: value}
 
     def record(self) -> Json:
         texts = []
-        for path in documents.find(self.paths):
+        for path in find_documents(self.paths):
             try:
-                texts.append(digest(documents.read(path, path in self.paths).text))
-            except documents.UnreadableError:
+                texts.append(digest(read_document(path, named=path in self.paths).text))
+            except UnreadableError:
                 continue
         return super().record() | {
             "paths": [path.name for path in self.paths],
@@ -113,97 +137,99 @@ class Extract(Workload):
         self._judge(Target(""))
 
     def _judge(self, own: Target) -> Target | None:
-        if self.judge_url in (None, "self"):
-            return own if self.judge_url else None
-        return Target(
-            base_url(self.judge_url or ""),
-            self.judge_model,
-            read_key(self.judge_key_file) if self.judge_key_file else None,
-        )
+        if self.judge_url is None:
+            return None
+        if self.judge_url == "self":
+            return own
+        url = base_url(self.judge_url)
+        return Target(url, self.judge_model, read_key(self.judge_key_file) if self.judge_key_file else None)
+
+    def _session(self, bench: Bench, scratch: str, target: Target) -> AbstractAsyncContextManager["Session"]:
+        from leyden.extract.durable.cluster import Cluster
+        from leyden.extract.durable.session import ModelSource, open_session
+
+        source = ModelSource(name=None, target=target)
+        return open_session(Path(scratch, "answers.sqlite"), source, Cluster(), self.concurrency, bench.progress)
+
+    async def _extract(self, bench: Bench, session: "Session") -> AsyncIterator[_Outcome]:
+        from leyden.extract.extraction import ExtractionSettings, extract
+
+        points = list(self._points())
+        decodings = [_decoding(settings) for _, settings in points]
+        # Every point gets a grammar or none does, so that they differ in one setting only.
+        grammar = all([await session.takes_grammars(decoding) for decoding in decodings])
+        if len(self.compact) > 1 and not grammar:
+            raise RunError("This server follows no grammar, so its JSON cannot be made compact.")
+        for n, (point, settings) in enumerate(points):
+            folder = bench.logs / f"extract-{bench.run_id}" / f"{self.label.replace('/', '-')}-{n}"
+            chosen = ExtractionSettings(decodings[n], self.kinds, self.section_tokens, settings["constrain"], grammar)
+            await extract(session, self.paths, chosen, folder)
+            yield _Outcome(point, Results(folder))
 
     async def run(self, bench: Bench) -> None:
-        from leyden.extract.durable.coordinator import Cluster
-        from leyden.extract.durable.session import Source, session
-        from leyden.extract.extraction import Method, extract
         from leyden.extract.judging.judge import judge
 
-        own, runs = bench.client.target, []
-        judgements: list[Judgement] = []
+        outcomes: list[_Outcome] = []
         with tempfile.TemporaryDirectory(dir=bench.logs) as scratch:
-            opening = partial(
-                session,
-                Path(scratch, "state"),
-                cluster=Cluster(),
-                concurrency=self.concurrency,
-                progress=bench.progress,
-            )
             try:
-                async with opening(Source(None, own)) as opened:
-                    points = [
-                        (point, settings.pop("constrain"), _decoding(settings)) for point, settings in self._points()
-                    ]
-                    grammar = all(
-                        [await opened.takes_grammars(decoding) for *_, decoding in points]
-                    )  # for all, or for none
-                    if len(self.compact) > 1 and not grammar:
-                        raise RunError("This server follows no grammar, so its JSON cannot be made compact.")
-                    for n, (point, constrain, decoding) in enumerate(points):
-                        folder = bench.logs / f"extract-{bench.run_id}" / f"{self.label.replace('/', '-')}-{n}"
-                        await extract(
-                            opened,
-                            self.paths,
-                            Method(decoding, self.kinds, self.section_tokens, constrain, grammar),
-                            folder,
-                        )
-                        runs.append((point, Results(folder)))
-                if by := self._judge(own):
-                    async with opening(Source(None, by)) as opened:
-                        for _, results in runs:
-                            judgements.append(await judge(opened, results, Decoding("", "", self.judge_max_tokens)))
-            finally:
-                judged = list(zip_longest(runs, judgements))
-                for (point, results), judgement in judged:
-                    (base, base_results), base_judgement = judged[0]
-                    bench.cells.append(
-                        self._cell(point, results, judgement, self.cell(point=base).name, base_results, base_judgement)
-                    )
+                async with self._session(bench, scratch, bench.client.target) as session:
+                    async for outcome in self._extract(bench, session):
+                        outcomes.append(outcome)
+                if judge_target := self._judge(bench.client.target):
+                    decoding = Decoding(max_tokens=self.judge_max_tokens)
+                    async with self._session(bench, scratch, judge_target) as session:
+                        for outcome in outcomes:
+                            outcome.judgement = await judge(session, outcome.results, decoding)
+            finally:  # what was finished is recorded even if the rest fails
+                for outcome in outcomes:
+                    bench.cells.append(self._cell(outcome, base=outcomes[0]))
 
-    def _cell(
-        self,
-        point: Json,
-        results: Results,
-        judgement: Judgement | None,
-        base: str,
-        base_results: Results,
-        base_judgement: Judgement | None,
-    ) -> Cell:
-        summary, rows = results.summary(), list({row.id: row for row in results.sections()}.values())
-        start, name = min((row.call["began"] for row in rows), default=0), self.cell(point=point).name
-        figures: dict[str, Any] = {"facts": summary.facts, "rejected": sum(summary.rejected.values())}
-        figures |= {"not_found": summary.rejected.get("not found", 0), "cut_off": summary.states.get("cut off", 0)}
-        scores, notes = {"accepted_facts": {row.id: float(row.facts) for row in rows}}, list(summary.notes)
-        if judgement:
-            found = quality.figures(judgement)
-            figures |= {
-                key: found[key]
-                for key in ("clean", "clean_rate", "standard_error", "missed", "skipped", "contradictory")
-            }
-            clean = quality.by_section(judgement)
-            scores = {"clean_facts": {row.id: float(clean.get(row.id, [0])[0]) for row in rows}} | scores
+    def _against_base(self, outcome: _Outcome, rows: list[SectionRow], base: _Outcome) -> tuple[Json, list[str]]:
+        """Figures and notes that hold a point against the first."""
+        name = self.cell(point=outcome.point).name
+        base_name = self.cell(point=base.point).name
+        figures: Json = {
+            "jaccard": quality.jaccard(base.results.facts_by_section(), outcome.results.facts_by_section())
+        }
+        notes = []
+        if "max_tokens" in outcome.point:
+            earlier = {row.id: row.reply for row in base.results.sections() if row.state == "whole"}
+            same = [earlier[row.id] == row.reply for row in rows if row.id in earlier and row.state == "whole"]
+            figures["changed_though_uncut"] = same.count(False)
+            notes.append(f"{sum(same)} of the {len(same)} uncut sections are byte-identical to those of {base_name}.")
+        if outcome.judgement and base.judgement:
+            contrast = quality.contrast(base.judgement, outcome.judgement)
+            notes.append(sentences.describe_contrast(base_name, name, contrast))
+        return figures, notes
+
+    def _cell(self, outcome: _Outcome, base: _Outcome) -> Cell:
+        summary = outcome.results.summary()
+        rows = list({row.id: row for row in outcome.results.sections()}.values())  # a repeated section was one call
+        figures: Json = {
+            "facts": summary.facts,
+            "rejected": sum(summary.rejected.values()),
+            "not_found": summary.rejected.get("not found", 0),
+            "cut_off": summary.states.get("cut off", 0),
+        }
+        scores = {}
+        notes = list(summary.notes)
+        if judgement := outcome.judgement:
+            judged = quality.figures(judgement)
+            for name in ("clean", "clean_rate", "standard_error", "missed", "skipped", "contradictory"):
+                figures[name] = judged[name]
+            clean = quality.clean_by_section(judgement)
+            scores["clean_facts"] = {row.id: float(clean[row.id]) for row in rows}
             notes.append(f"The judge is {judgement.judge}, and it is uncalibrated.")
         else:
             notes.append("The facts were not judged, so their number says nothing of their quality.")
-        if results is not base_results:
-            earlier = {row.id: row.reply for row in base_results.sections() if row.state == "whole"}
-            figures["jaccard"] = quality.jaccard(base_results.by_section(), results.by_section())
-            if "max_tokens" in point:
-                pairs = [earlier[row.id] == row.reply for row in rows if row.id in earlier and row.state == "whole"]
-                figures["changed_though_uncut"] = pairs.count(False)
-                notes.append(f"{sum(pairs)} of the {len(pairs)} uncut sections are byte-identical to those of {base}.")
-            if judgement and base_judgement:
-                notes.append(sentences.of_a_contrast(base, name, quality.contrast(base_judgement, judgement)))
+        scores["accepted_facts"] = {row.id: float(row.facts) for row in rows}
+        if outcome is not base:
+            more_figures, more_notes = self._against_base(outcome, rows, base)
+            figures |= more_figures
+            notes += more_notes
+        start = min((row.call["began"] for row in rows), default=0)
         return self.cell(
-            point=point,
+            point=outcome.point,
             started=datetime.fromtimestamp(start, UTC),
             concurrency=self.concurrency,
             requests=[_request(n, row, start) for n, row in enumerate(rows)],

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from leyden.extract.durable.database import opened
+from leyden.extract.durable.database import open_database
 from leyden.runtimes.process import free_port, is_alive
 from tests.conftest import program
 from tests.running import answers, command, invoke, wait_for
@@ -51,8 +51,8 @@ class Stage:
     def answered(self):
         if not (path := self.folder / "out/extraction.sqlite").exists():
             return []
-        with opened(path) as state:
-            return [answer for _, answer in state.results() if not answer.error]
+        with open_database(path) as database:
+            return [answer for _, answer in database.results() if not answer.error]
 
     def run_until(self, count):
         """Then that many are answered, and others are under way."""

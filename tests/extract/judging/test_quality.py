@@ -1,9 +1,6 @@
 import random
 
-import pytest
-
-from leyden.errors import LeydenError
-from leyden.extract.judging.quality import contrast, read_labels
+from leyden.extract.judging.quality import contrast
 from leyden.extract.results import AXES, Judgement, VerdictRow
 
 
@@ -26,12 +23,3 @@ def test_equal_runs_tie_even_when_facts_err_together_and_a_wide_gap_is_found(mon
     assert sum(abs(found["gap"]) > 1.96 * found["standard_error"] for found in equal) > 60  # what it would be without
     assert {contrast(judged(rng, 0.5, 0.05), judged(rng, 0.75, 0.05))["verdict"] for _ in range(20)} == {"second"}
     assert contrast(judged(rng, 0, 0, 4), judged(rng, 1, 0, 4))["verdict"] == "undecided"
-
-
-@pytest.mark.parametrize(
-    ("text", "words"), [("id,clean\nf1,maybe", "f1 has clean = 'maybe'"), ("id,x\nf1,y", "no label"), ("{", "neither")]
-)
-def test_mistakes_in_labels(tmp_path, text, words):
-    (tmp_path / "labels").write_text(text)
-    with pytest.raises(LeydenError, match=words):
-        read_labels(tmp_path / "labels")

@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-from leyden.extract.documents.files import Document, Heading
+from leyden.extract.documents.document import Document, Heading
 
 # Pieces that a tokenizer seldom needs more than one token for. A character beyond ASCII may take one for each byte.
-_PIECES = re.compile(r" ?[A-Z]?[a-z]{1,5}| ?[A-Z]{1,2}|\s{1,8}|.", re.DOTALL)
+_TOKEN_LIKE = re.compile(r" ?[A-Z]?[a-z]{1,5}| ?[A-Z]{1,2}|\s{1,8}|.", re.DOTALL)
+# Where a long text may be cut, the best first: after a paragraph, a sentence, a line or a word.
 _BREAKS = [re.compile(pattern) for pattern in (r"\n\s*\n\s*", r"(?<=[.!?;:])\s+|(?<=。)", r"\n\s*", r"\s+")]
+_MOST_TOKEN_CHARACTERS = 8  # of a match of _TOKEN_LIKE
 _MOST_TITLE = 200
 
 
@@ -29,37 +31,47 @@ class Section:
 
 
 def estimated_tokens(text: str) -> int:
-    return len(_PIECES.findall(text)) + len(text.encode()) - len(text)
+    return len(_TOKEN_LIKE.findall(text)) + len(text.encode()) - len(text)
 
 
-def _cut(text: str) -> int:
-    """The text itself picks among the breaks near its middle, so an edit seldom moves a cut."""
-    for margin, pattern in ((n, pattern) for pattern in _BREAKS for n in (4, 8)):
-        low, high = len(text) // margin, len(text) - len(text) // margin
-        if places := [found.end() for found in pattern.finditer(text, low, high) if 0 < found.end() < len(text)]:
-            return min(places, key=lambda at: (zlib.crc32(text[at : at + 32].encode()), abs(2 * at - len(text))))
+def _place_to_cut(text: str) -> int:
+    """The text itself, by a hash, picks among the breaks near its middle. So an edit seldom moves a cut."""
+
+    def rank(place: int) -> tuple[int, int]:
+        return zlib.crc32(text[place : place + 32].encode()), abs(2 * place - len(text))
+
+    for pattern in _BREAKS:
+        for margin in (len(text) // 4, len(text) // 8):
+            breaks = pattern.finditer(text, margin, len(text) - margin)
+            if places := [found.end() for found in breaks if 0 < found.end() < len(text)]:
+                return min(places, key=rank)
     return len(text) // 2
 
 
 def _pieces(text: str, start: int, most_tokens: int) -> Iterator[tuple[int, str]]:
-    start, text = start + len(text) - len(text.lstrip()), text.strip()
-    if len(text) <= 8 * most_tokens and estimated_tokens(text) <= most_tokens:
-        yield from [(start, text)] if text else []
+    """Halves the text until each piece is short enough. Gives each piece's offset and text."""
+    start += len(text) - len(text.lstrip())
+    text = text.strip()
+    if not text:
         return
-    cut = _cut(text)
+    if len(text) <= _MOST_TOKEN_CHARACTERS * most_tokens and estimated_tokens(text) <= most_tokens:
+        yield start, text
+        return
+    cut = _place_to_cut(text)
     yield from _pieces(text[:cut], start, most_tokens)
     yield from _pieces(text[cut:], start + cut, most_tokens)
 
 
 def sections(document: Document, most_tokens: int) -> Iterator[Section]:
     """A heading with nothing under it is a section itself unless a lower one follows, so that no line is lost."""
-    above: list[Heading] = []
-    headings = [Heading(0, 0, 0, ""), *document.headings, Heading(len(document.text), 0, 0, "")]
-    for heading, following in pairwise(headings):
-        above = [*(other for other in above if other.level < heading.level), heading]
-        start = heading.end
-        if not document.text[start : following.start].strip() and following.level <= heading.level:
-            start = heading.start
-        titles = tuple(other.title[:_MOST_TITLE] for other in above if other.title)
-        for at, text in _pieces(document.text[start : following.start], start, most_tokens):
-            yield Section(at, text, titles)
+    beginning = Heading(start=0, end=0, level=0, title="")
+    end = Heading(start=len(document.text), end=0, level=0, title="")
+    enclosing: list[Heading] = []
+    for heading, following in pairwise([beginning, *document.headings, end]):
+        enclosing = [outer for outer in enclosing if outer.level < heading.level]
+        enclosing.append(heading)
+        titles = tuple(outer.title[:_MOST_TITLE] for outer in enclosing if outer.title)
+        has_body = bool(document.text[heading.end : following.start].strip())
+        start = heading.end if has_body or following.level > heading.level else heading.start
+        for offset, text in _pieces(document.text[start : following.start], start, most_tokens):
+            yield Section(offset, text, titles)

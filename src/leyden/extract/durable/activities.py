@@ -5,6 +5,7 @@ import os
 import socket
 import sqlite3
 import time
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
@@ -12,95 +13,137 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
 from leyden.client.http import Client
+from leyden.client.reply import Reply
 from leyden.client.runtime import Runtime
 from leyden.errors import LeydenError
-from leyden.extract.durable.database import State
-from leyden.extract.requests import body_of
-from leyden.extract.tasks import Answer, Page, Task
+from leyden.extract.documents.encoding import valid_unicode
+from leyden.extract.durable.database import AnswerDatabase
+from leyden.extract.requests import request_body
+from leyden.extract.tasks import Answer, Task, TaskPage
 
-_TRIES_OF_A_FAULT = 4  # for an error that may be the section's own
-_OUTAGES = (None, 408, 429, 502, 503, 504)  # and those that cannot be
-WORKER = f"{os.getpid()}@{socket.gethostname()}"
+WORKER_NAME = f"{os.getpid()}@{socket.gethostname()}"
+_FATAL_STATUSES = (401, 403, 404)  # no section would fare better
+_OUTAGE_STATUSES = (None, 408, 429, 502, 503, 504)  # no section is to blame; None is no connection
+_MOST_FAILURES = 4  # of one task, with errors that may be its section's own
 
 
-def _save(state: State, answers: list[Answer]) -> None:
+def _save(database: AnswerDatabase, answers: list[Answer]) -> None:
     try:
-        state.save(answers)
+        database.save(answers)
     except sqlite3.Error as error:  # to retry would only ask the model again
         raise ApplicationError(f"An answer cannot be kept: {error}", non_retryable=True) from None
 
 
+def _answer_from(reply: Reply, key: str, error: str | None, began: float) -> Answer:
+    return Answer(
+        key=key,
+        text=valid_unicode(reply.text),
+        finish=reply.finish,
+        error=error,
+        prompt_tokens=reply.prompt_tokens,
+        cached_tokens=reply.cached_tokens,
+        output_tokens=reply.output_tokens,
+        reasoning_tokens=reply.reasoning_tokens,
+        began=began,
+        first_token_ms=round(1000 * (reply.chunks[0] - reply.sent), 3) if reply.chunks else None,
+        model_ms=round(1000 * (reply.ended - reply.sent), 3),
+        worker=WORKER_NAME,
+    )
+
+
 @dataclass
-class Home:
-    state: State
+class DatabaseActivities:
+    """Run only by the command that holds the documents."""
+
+    database: AnswerDatabase
 
     @activity.defn(name="leyden.page")
-    async def page(self, cursor: int) -> Page:
-        return self.state.page(cursor)
+    async def page(self, cursor: int) -> TaskPage:
+        return self.database.page(cursor)
 
     @activity.defn(name="leyden.save")
     async def save(self, answers: list[Answer]) -> None:
-        _save(self.state, answers)
+        _save(self.database, answers)
 
 
 @dataclass
-class Model:
+class ModelActivities:
+    """Run by every worker that reaches a model."""
+
     client: Client
     runtime: Runtime
-    state: State
-    faults: dict[str, int] = field(default_factory=dict)
-    last_trouble: str | None = None
+    database: AnswerDatabase
+    last_error: str | None = None
+    # These go by the task's key.
+    _failures: Counter[str] = field(default_factory=Counter)
     _calls: dict[str, asyncio.Task[Answer]] = field(default_factory=dict)
-    _waiters: dict[str, int] = field(default_factory=dict)
+    _waiters: Counter[str] = field(default_factory=Counter)
 
     async def _call(self, task: Task) -> Answer:
+        """Raises an ApplicationError for Temporal to try again, or, if it is not retryable, to end the run."""
         try:
-            body = body_of(task, self.runtime)
-        except LeydenError as error:
-            raise ApplicationError(str(error), non_retryable=True) from None
-        began, reply = time.time(), await self.client.generate(body)
-        self.last_trouble = error_text = reply.error and reply.error.replace(self.client.target.url, "the server")
-        if reply.status in (401, 403, 404):  # no section would fare better
-            raise ApplicationError(f"The model's server answered {error_text}", non_retryable=True)
-        if error_text and not reply.refused:
-            self.faults[task.key] = self.faults.get(task.key, 0) + (reply.status not in _OUTAGES)
-            if self.faults[task.key] < _TRIES_OF_A_FAULT:
-                raise ApplicationError(f"The model's server keeps failing: {error_text}")
-        self.faults.pop(task.key, None)
-        answer = Answer(
-            task.key, reply.text.encode(errors="replace").decode(), reply.finish, error_text,
-            reply.prompt_tokens, reply.cached_tokens, reply.output_tokens, reply.reasoning_tokens, began,
-            round(1000 * (reply.chunks[0] - reply.sent), 3) if reply.chunks else None,
-            round(1000 * (reply.ended - reply.sent), 3), WORKER,
-        )  # fmt: skip
-        _save(self.state, [] if error_text else [answer])
+            body = request_body(task, self.runtime)
+        except LeydenError as refusal:
+            raise ApplicationError(str(refusal), non_retryable=True) from None
+        began = time.time()
+        reply = await self.client.generate(body)
+        error = reply.error and reply.error.replace(self.client.target.url, "the server")  # histories hold no address
+        self.last_error = error
+        if reply.status in _FATAL_STATUSES:
+            raise ApplicationError(f"The model's server answered {error}", non_retryable=True)
+        if error and not reply.refused:
+            if reply.status not in _OUTAGE_STATUSES:
+                self._failures[task.key] += 1
+            if self._failures[task.key] < _MOST_FAILURES:
+                raise ApplicationError(f"The model's server keeps failing: {error}")
+        self._failures.pop(task.key, None)
+        answer = _answer_from(reply, task.key, error, began)
+        if not error:
+            _save(self.database, [answer])
         return answer
+
+    def _start_or_join(self, task: Task) -> asyncio.Task[Answer]:
+        def forget(call: asyncio.Task[Answer]) -> None:
+            del self._calls[task.key]
+            if not call.cancelled():
+                call.exception()  # or asyncio logs an error that nothing was waiting for
+
+        if task.key not in self._calls:
+            self._calls[task.key] = asyncio.create_task(self._call(task))
+            self._calls[task.key].add_done_callback(forget)
+        return self._calls[task.key]
 
     @activity.defn(name="leyden.ask")
     async def ask(self, task: Task) -> Answer:
         """A retry joins a call that is still under way. A call ends when nothing has waited for it for a while."""
-        if (kept := self.state.answer(task.key)) and not kept.error:
+        kept = self.database.answer(task.key)
+        if kept and not kept.error:
             return replace(kept, dispatch_ms=None)
-        info, key = activity.info(), task.key
-        seconds = (info.heartbeat_timeout or timedelta(seconds=10)).total_seconds()
-        if key not in self._calls:
-            self._calls[key] = asyncio.create_task(self._call(task))
-            self._calls[key].add_done_callback(
-                lambda done: (self._calls.pop(key), done.cancelled() or done.exception())
-            )
-        call, self._waiters[key] = self._calls[key], self._waiters.get(key, 0) + 1
+        info = activity.info()
+        heartbeat_seconds = (info.heartbeat_timeout or timedelta(seconds=10)).total_seconds()
+        call = self._start_or_join(task)
+
+        def cancel_if_abandoned() -> None:
+            if task.key not in self._waiters:
+                call.cancel()
+
+        self._waiters[task.key] += 1
         try:
-            while not (await asyncio.wait([call], timeout=seconds / 5))[0]:
+            while True:
+                done, _ = await asyncio.wait([call], timeout=heartbeat_seconds / 5)
+                if done:
+                    break
                 activity.heartbeat()
         except asyncio.CancelledError:
-            why = activity.cancellation_details()
-            grace = 0 if not why or why.cancel_requested or why.worker_shutdown else seconds / 2 + 1
-            asyncio.get_running_loop().call_later(grace, lambda: key in self._waiters or call.cancel())
+            details = activity.cancellation_details()
+            may_be_retried = details and not (details.cancel_requested or details.worker_shutdown)
+            grace_seconds = heartbeat_seconds / 2 + 1 if may_be_retried else 0
+            asyncio.get_running_loop().call_later(grace_seconds, cancel_if_abandoned)
             raise
         finally:
-            self._waiters[key] -= 1
-            if not self._waiters[key]:
-                del self._waiters[key]
+            self._waiters[task.key] -= 1
+            if not self._waiters[task.key]:
+                del self._waiters[task.key]
         waited = (info.started_time - info.current_attempt_scheduled_time) / timedelta(milliseconds=1)
         return replace(call.result(), dispatch_ms=round(waited, 3) if info.attempt == 1 else None)
 

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from leyden.errors import LeydenError
-from leyden.extract.tasks import Answer, Decoding, Page, Task
+from leyden.extract.tasks import Answer, Decoding, Task, TaskPage
 
 VERSION = 1
-PAGE_TASKS, PAGE_CHARACTERS = 64, 400_000  # Temporal warns of a payload at 512 KB, and refuses one of 2 MB
+PAGE_TASKS = 64
+PAGE_CHARACTERS = 400_000  # Temporal warns of a payload at 512 KB, and refuses one of 2 MB
 _TABLES = """
 CREATE TABLE IF NOT EXISTS answers (key TEXT PRIMARY KEY, failed INTEGER, answer TEXT);
 CREATE TABLE IF NOT EXISTS tasks (n INTEGER PRIMARY KEY, key TEXT UNIQUE, task TEXT);
@@ -23,72 +24,77 @@ CREATE TABLE IF NOT EXISTS name AS SELECT lower(hex(randomblob(8))) AS name;
 
 
 @contextmanager
-def opened(path: Path) -> Iterator["State"]:
+def open_database(path: Path) -> Iterator["AnswerDatabase"]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        database = sqlite3.connect(path, timeout=30)
+        connection = sqlite3.connect(path, timeout=30)
         try:
-            if database.execute("PRAGMA user_version").fetchone()[0] > VERSION:
+            if connection.execute("PRAGMA user_version").fetchone()[0] > VERSION:
                 raise LeydenError(f"{path} is from a newer Leyden.")
-            database.executescript(
+            connection.executescript(
                 f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA user_version = {VERSION}; {_TABLES}"
             )
-            yield State(database)
+            yield AnswerDatabase(connection)
         finally:
-            database.close()
+            connection.close()
     except (sqlite3.Error, OSError) as error:
-        raise LeydenError(
-            f"{getattr(error, 'filename', None) or path} cannot be used: {getattr(error, 'strerror', error)}."
-        ) from None
+        culprit = getattr(error, "filename", None) or path
+        raise LeydenError(f"{culprit} cannot be used: {getattr(error, 'strerror', error)}.") from None
 
 
-class State:
-    def __init__(self, database: sqlite3.Connection) -> None:
-        self._database = database
-        self.name: str = database.execute("SELECT name FROM name").fetchone()[0]
+class AnswerDatabase:
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection = connection
+        # Random, and made with the file. Its workflow and its queue in Temporal are named after it.
+        self.name: str = connection.execute("SELECT name FROM name").fetchone()[0]
 
     def answer(self, key: str) -> Answer | None:
-        row = self._database.execute("SELECT answer FROM answers WHERE key = ?", [key]).fetchone()
+        row = self._connection.execute("SELECT answer FROM answers WHERE key = ?", [key]).fetchone()
         return Answer(**json.loads(row[0])) if row else None
 
     def save(self, answers: Iterable[Answer]) -> None:
         rows = [(answer.key, answer.error is not None, json.dumps(asdict(answer))) for answer in answers]
-        with self._database:
-            self._database.executemany("INSERT OR REPLACE INTO answers VALUES (?, ?, ?)", rows)
+        with self._connection:
+            self._connection.executemany("INSERT OR REPLACE INTO answers VALUES (?, ?, ?)", rows)
 
-    async def plan(self, work: Iterable[tuple[Task, object]]) -> None:
-        """Replaces the tasks, each with a note of what it is for. What failed before will be tried again."""
-        with self._database as database:
+    async def replace_tasks(self, work: Iterable[tuple[Task, object]]) -> None:
+        """Each comes with a note of what it is for, as JSON holds it. What failed before will be tried again."""
+        with self._connection as connection:
             for statement in ("DELETE FROM tasks", "DELETE FROM sections", "DELETE FROM answers WHERE failed"):
-                database.execute(statement)
+                connection.execute(statement)
             for task, note in work:
-                database.execute(
+                connection.execute(
                     "INSERT OR IGNORE INTO tasks VALUES (NULL, ?, ?)", [task.key, json.dumps(asdict(task))]
                 )
-                database.execute("INSERT INTO sections VALUES (NULL, ?, ?)", [task.key, json.dumps(note)])
+                connection.execute("INSERT INTO sections VALUES (NULL, ?, ?)", [task.key, json.dumps(note)])
                 await asyncio.sleep(0)  # reading many documents takes a while, and a signal must get through
 
-    def keys(self) -> Iterator[str]:
-        return (key for (key,) in self._database.execute("SELECT key FROM tasks ORDER BY n"))
+    def task_keys(self) -> Iterator[str]:
+        return (key for (key,) in self._connection.execute("SELECT key FROM tasks ORDER BY n"))
 
     def counts(self) -> tuple[int, int]:
         """The tasks that have an answer, and all of them."""
         query = "SELECT count(answers.key), count(*) FROM tasks LEFT JOIN answers USING (key)"
-        done, total = self._database.execute(query).fetchone()
+        done, total = self._connection.execute(query).fetchone()
         return done, total
 
-    def page(self, cursor: int) -> Page:
+    def page(self, cursor: int) -> TaskPage:
         query = "SELECT n, task FROM tasks WHERE n > ? AND key NOT IN (SELECT key FROM answers) ORDER BY n LIMIT ?"
-        tasks, size = list[Task](), 0
-        for n, text in self._database.execute(query, [cursor, PAGE_TASKS]).fetchall():
+        tasks: list[Task] = []
+        size = 0
+        for n, text in self._connection.execute(query, [cursor, PAGE_TASKS]).fetchall():
             if tasks and size + len(text) > PAGE_CHARACTERS:
                 break
             fields = json.loads(text)
-            tasks.append(Task(**fields | {"decoding": Decoding(**fields["decoding"])}))
-            cursor, size = n, size + len(text)
-        return Page(tasks, cursor, size)
+            fields["decoding"] = Decoding(**fields["decoding"])
+            tasks.append(Task(**fields))
+            cursor = n
+            size += len(text)
+        return TaskPage(tasks, cursor, size)
 
-    def results(self) -> Iterator[tuple[dict[str, Any], Answer]]:
+    def results(self) -> Iterator[tuple[Any, Answer]]:
+        """Each note that `replace_tasks` was given, in order, with its task's answer."""
         query = "SELECT section, key, answer FROM sections LEFT JOIN answers USING (key) ORDER BY n"
-        for note, key, answer in self._database.execute(query):
-            yield json.loads(note), Answer(**json.loads(answer)) if answer else Answer(key, error="it was not answered")
+        for note, key, stored in self._connection.execute(query):
+            answer = Answer(**json.loads(stored)) if stored else Answer(key, error="it was not answered")
+            yield json.loads(note), answer

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequen
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import IO
 
 from leyden.client.http import status_of
 from leyden.client.target import Target
@@ -18,7 +19,8 @@ from leyden.keys import read_or_create_key
 from leyden.progress import Progress
 from leyden.runtimes.process import GRACE_SECONDS, Program, StartError, free_ports
 
-_RESTARTS, _START_SECONDS = 5, 1800
+_RESTARTS = 5
+_START_SECONDS = 1800
 
 
 async def temporal_program() -> str:
@@ -27,10 +29,12 @@ async def temporal_program() -> str:
 
     if found := shutil.which("temporal") or shutil.which("temporal", path=Path(sys.executable).parent):
         return found
-    if not any((folder := home() / "temporal").glob("temporal*")):
+    folder = home() / "temporal"
+    if not any(folder.glob("temporal*")):
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            await (await WorkflowEnvironment.start_local(download_dest_dir=str(folder))).shutdown()
+            server = await WorkflowEnvironment.start_local(download_dest_dir=str(folder))  # its only way to download
+            await server.shutdown()
         except (RuntimeError, OSError) as error:
             raise LeydenError(
                 f"`temporal` is not on the PATH, and cannot be downloaded ({str(error)[:200]}). "
@@ -39,36 +43,41 @@ async def temporal_program() -> str:
     return str(max(folder.glob("temporal*"), key=lambda path: path.stat().st_mtime))
 
 
+def _lock_within(file: IO[str], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while True:
+        with suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.05)
+
+
 @contextmanager
-def holding(folder: Path) -> Iterator[int]:
+def lock_folder(folder: Path) -> Iterator[int]:
     """One command at a time. Its servers inherit the second lock, so the next waits until they have gone."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        own, shared = ((folder / name).open("w") for name in ("command.lock", "servers.lock"))
+        command_lock = (folder / "command.lock").open("w")
+        servers_lock = (folder / "servers.lock").open("w")
     except OSError as error:
         raise LeydenError(f"{folder} cannot be written: {error.strerror}.") from None
-    with own, shared:
-        for file, seconds in ((own, 0), (shared, GRACE_SECONDS + 5)):
-            deadline = time.monotonic() + seconds
-            while True:
-                with suppress(BlockingIOError):
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                if time.monotonic() >= deadline:
-                    raise LeydenError(f"Another command is at work in {folder.parent}.")
-                time.sleep(0.05)
-        yield shared.fileno()
+    with command_lock, servers_lock:
+        if not (_lock_within(command_lock, 0) and _lock_within(servers_lock, GRACE_SECONDS + 5)):
+            raise LeydenError(f"Another command is at work in {folder.parent}.")
+        yield servers_lock.fileno()
 
 
 @dataclass
-class Servers:
+class OwnServers:
     folder: Path
-    lock: int
+    lock: int  # a file descriptor, which each server inherits
     progress: Progress
     failure: asyncio.Future[None] = field(default_factory=lambda: asyncio.get_running_loop().create_future())
 
     @asynccontextmanager
-    async def _kept(
+    async def _kept_running(
         self, name: str, command: Sequence[str], ready: Callable[[], Awaitable[bool]]
     ) -> AsyncIterator[None]:
         def start() -> Program:
@@ -76,7 +85,7 @@ class Servers:
 
         program = start()
 
-        async def keep() -> None:
+        async def restart_when_it_dies() -> None:
             nonlocal program
             for _ in range(_RESTARTS):
                 await program.ended()
@@ -94,7 +103,7 @@ class Servers:
                 if program.status is not None or time.monotonic() > program.started + _START_SECONDS:
                     raise StartError(f"The {name} server did not start. {program.cause()}")
                 await asyncio.sleep(0.05)
-            keeper = asyncio.create_task(keep())
+            keeper = asyncio.create_task(restart_when_it_dies())
             yield
         finally:
             if keeper:
@@ -114,32 +123,22 @@ class Servers:
         async def ready() -> bool:
             return bool(await status_of(f"http://127.0.0.1:{http}"))
 
-        async with self._kept("Temporal", command, ready):
+        async with self._kept_running("Temporal", command, ready):
             yield f"127.0.0.1:{port}"
 
     @asynccontextmanager
     async def model(self, folder: Path, name: str, streams: int) -> AsyncIterator[Target]:
-        port, key_file = free_ports(1)[0], self.folder / "key"
+        (port,) = free_ports(1)
+        key_file = self.folder / "key"
         target = Target(f"http://127.0.0.1:{port}", name, read_or_create_key(key_file, quiet=True))
-        command = [
-            sys.executable,
-            "-m",
-            "leyden",
-            "serve",
-            str(folder),
-            "--served-model-name",
-            name,
-            "--port",
-            str(port),
-        ]
+        command = [sys.executable, "-m", "leyden", "serve", str(folder), "--served-model-name", name]
+        command += ["--port", str(port), "--api-key-file", str(key_file), "--max-num-seqs", str(streams)]
 
         async def ready() -> bool:
             return await status_of(target.url) == 200
 
         try:
-            async with self._kept(
-                "model", [*command, "--api-key-file", str(key_file), "--max-num-seqs", str(streams)], ready
-            ):
+            async with self._kept_running("model", command, ready):
                 yield target
         finally:
             key_file.unlink(missing_ok=True)

@@ -1,6 +1,5 @@
-"""Everything that a command needs to have a model answer tasks: the servers, the connection and the state."""
+"""Everything that a command needs to have a model answer tasks: the servers, the connection and the database."""
 
-import asyncio
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
@@ -11,10 +10,11 @@ from leyden.client.http import Client
 from leyden.client.reply import CHAT
 from leyden.client.runtime import Runtime, identify
 from leyden.client.target import Target
-from leyden.extract.durable.activities import Model
-from leyden.extract.durable.coordinator import Cluster, Coordinator
-from leyden.extract.durable.database import State, opened
-from leyden.extract.durable.servers import Servers, holding
+from leyden.extract.durable.activities import ModelActivities
+from leyden.extract.durable.cluster import Cluster
+from leyden.extract.durable.coordinator import Coordinator, model_worker
+from leyden.extract.durable.database import AnswerDatabase, open_database
+from leyden.extract.durable.servers import OwnServers, lock_folder
 from leyden.extract.requests import takes_grammars
 from leyden.extract.tasks import Decoding, Task
 from leyden.hub.locate import Reference
@@ -23,7 +23,7 @@ from leyden.progress import Progress
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """Who answers: a server at `target`, Leyden on the files in `folder`, or else only workers elsewhere."""
 
     name: str | None
@@ -35,26 +35,39 @@ class Session:
     """It starts a server only when that is first needed, so a run with nothing to do starts none."""
 
     def __init__(
-        self, stack: AsyncExitStack, servers: Servers, state: State, source: Source, cluster: Cluster, concurrency: int
+        self,
+        stack: AsyncExitStack,
+        servers: OwnServers,
+        database: AnswerDatabase,
+        source: ModelSource,
+        cluster: Cluster,
+        concurrency: int,
     ) -> None:
-        self.state, self.progress = state, servers.progress
-        self._stack, self._servers, self._source, self._cluster = stack, servers, source, cluster
+        self.database = database
+        self.progress = servers.progress
+        self._stack = stack
+        self._servers = servers
+        self._source = source
+        self._cluster = cluster
         self._concurrency = concurrency
-        self._model: Model | None = None
+        self._model: ModelActivities | None = None
         self._coordinator: Coordinator | None = None
 
-    async def model(self) -> Model | None:
-        source = self._source
-        if not self._model and (target := source.target or source.folder):
-            if isinstance(target, Path):
-                target = await self._stack.enter_async_context(
-                    self._servers.model(target, str(source.name), self._concurrency)
-                )
-            client = await self._stack.enter_async_context(Client(target))
-            runtime = await identify(client)
-            if runtime.name in ("ollama", "lmstudio"):  # they describe a model only once it is loaded
-                runtime = await first_token(client, CHAT)
-            self._model = Model(client, runtime, self.state)
+    async def model(self) -> ModelActivities | None:
+        """None where only workers elsewhere reach the model."""
+        if self._model:
+            return self._model
+        target = self._source.target
+        if not target and self._source.folder:
+            server = self._servers.model(self._source.folder, str(self._source.name), self._concurrency)
+            target = await self._stack.enter_async_context(server)
+        if not target:
+            return None
+        client = await self._stack.enter_async_context(Client(target))
+        runtime = await identify(client)
+        if runtime.name in ("ollama", "lmstudio"):  # they describe a model only once it is loaded
+            runtime = await first_token(client, CHAT)
+        self._model = ModelActivities(client, runtime, self.database)
         return self._model
 
     async def decoding(self, settings: Decoding) -> Decoding:
@@ -63,9 +76,8 @@ class Session:
             receipt = Reference.of(folder).receipt
             weights = receipt.manifest.commit if receipt else Weights(folder).fingerprint()
             return replace(settings, model=str(self._source.name), identity=f"leyden {weights}")
-        runtime = (
-            model.runtime if (model := await self.model()) else Runtime(name="workers", model=str(self._source.name))
-        )
+        model = await self.model()
+        runtime = model.runtime if model else Runtime(name="workers", model=str(self._source.name))
         known = filter(None, (runtime.name, runtime.quantization, runtime.weights_digest))
         return replace(settings, model=runtime.model, identity=" ".join(known))
 
@@ -73,33 +85,48 @@ class Session:
         """None where only workers elsewhere can tell."""
         if self._source.folder:
             return True
-        return await takes_grammars(model.client, model.runtime, decoding) if (model := await self.model()) else None
+        model = await self.model()
+        return await takes_grammars(model.client, model.runtime, decoding) if model else None
 
     async def coordinator(self) -> Coordinator:
-        if not self._coordinator:
-            own = not self._cluster.address
-            address = self._cluster.address or await self._stack.enter_async_context(self._servers.temporal())
-            client = await self._cluster.connect(address, 60 * own)
-            failure: asyncio.Future[None] = self._servers.failure
-            self._coordinator = Coordinator(
-                client, self._cluster, self.state, self.progress, failure, await self.model()
-            )
+        if self._coordinator:
+            return self._coordinator
+        if self._cluster.address:
+            client = await self._cluster.connect(self._cluster.address)
+        else:
+            address = await self._stack.enter_async_context(self._servers.temporal())
+            client = await self._cluster.connect(address, retry_seconds=60)  # it may still be starting
+        model = await self.model()
+        self._coordinator = Coordinator(
+            client, self._cluster, self.database, self.progress, self._servers.failure, model
+        )
         return self._coordinator
 
-    async def answer(self, what: str, decoding: Decoding, work: Iterable[tuple[Task, object]]) -> int:
-        """Gives the number of tasks that had no answer yet. `state.results` then has them all."""
-        await self.state.plan(work)
-        done, total = self.state.counts()
-        if done < total:
-            await (await self.coordinator()).answer(what, decoding.model, self._concurrency)
-        return total - done
+    async def answer(self, step: str, decoding: Decoding, work: Iterable[tuple[Task, object]]) -> int:
+        """Gives the number of tasks that had no answer yet. `database.results` then has them all."""
+        await self.database.replace_tasks(work)
+        answered, total = self.database.counts()
+        if answered < total:
+            coordinator = await self.coordinator()
+            await coordinator.answer(step, decoding.model, self._concurrency)
+        return total - answered
+
+    async def work(self) -> None:
+        """Answers the tasks of runs that are started elsewhere, until it is cancelled or its server keeps dying."""
+        coordinator = await self.coordinator()
+        assert coordinator.model
+        queue = self._cluster.queue(coordinator.model.runtime.model)
+        async with model_worker(coordinator.client, queue, coordinator.model, self._concurrency):
+            self.progress.step(f"working on the queue {queue}")
+            await self._servers.failure
 
 
 @asynccontextmanager
-async def session(
-    database: Path, source: Source, cluster: Cluster, concurrency: int, progress: Progress
+async def open_session(
+    database_file: Path, source: ModelSource, cluster: Cluster, concurrency: int, progress: Progress
 ) -> AsyncIterator[Session]:
+    folder = database_file.parent / "work"
     async with AsyncExitStack() as stack:
-        lock = stack.enter_context(holding(folder := database.parent / "work"))
-        state = stack.enter_context(opened(database))
-        yield Session(stack, Servers(folder, lock, progress), state, source, cluster, concurrency)
+        lock = stack.enter_context(lock_folder(folder))
+        database = stack.enter_context(open_database(database_file))
+        yield Session(stack, OwnServers(folder, lock, progress), database, source, cluster, concurrency)

@@ -13,40 +13,71 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError
 
 with workflow.unsafe.imports_passed_through():
-    from leyden.extract.tasks import Answer, Job, Page, Task
+    from leyden.extract.tasks import Answer, Task, TaskPage, WorkflowInput
 
 # A history should stay under 10,000 events and 10 MB. A task takes six events, and its text and answer appear twice.
-_TASKS_A_HISTORY, _CHARACTERS_A_HISTORY = 256, 2_000_000
-_UNSAVED_ANSWERS, _UNSAVED_CHARACTERS, _UNSAVED_MS = 32, 200_000, 2000
-_RETRIES = RetryPolicy(timedelta(seconds=0.5), 2, timedelta(seconds=20), maximum_attempts=35)  # ten minutes
+_TASKS_A_HISTORY = 256
+_CHARACTERS_A_HISTORY = 2_000_000
+# Answers go to the database in batches, when those that wait reach any of these.
+_UNSAVED_ANSWERS = 32
+_UNSAVED_CHARACTERS = 200_000
+_UNSAVED_MS = 2000  # of the model's time
+_RETRIES = RetryPolicy(
+    initial_interval=timedelta(seconds=0.5),
+    backoff_coefficient=2,
+    maximum_interval=timedelta(seconds=20),
+    maximum_attempts=35,  # ten minutes
+)
 
 
 @workflow.defn(name="leyden.extraction")
-class Extraction:
+class ExtractionWorkflow:
     @workflow.init
-    def __init__(self, job: Job) -> None:
-        self._job, self._characters = job, 0
+    def __init__(self, given: WorkflowInput) -> None:
+        self._input = given
+        self._cursor = given.cursor
+        self._has_more_pages = True
+        self._waiting: list[Task] = []
         self._unsaved: list[Answer] = []
+        self._paging = asyncio.Lock()
+        # What this history holds so far.
+        self._tasks = 0
+        self._characters = 0
 
-    async def _at_home(self, name: str, argument: object, result: type | None = None) -> Any:
-        timeout = timedelta(seconds=self._job.heartbeat_seconds)
+    async def _database_activity(self, name: str, argument: object, result: type | None = None) -> Any:
+        timeout = timedelta(seconds=self._input.heartbeat_seconds)
         return await workflow.execute_activity(
-            name, argument, task_queue=self._job.home_queue, start_to_close_timeout=timeout, result_type=result
+            name, argument, task_queue=self._input.home_queue, start_to_close_timeout=timeout, result_type=result
         )
 
     async def _save(self) -> None:
         answers, self._unsaved = self._unsaved, []
         if answers:
-            await self._at_home("leyden.save", answers)
+            await self._database_activity("leyden.save", answers)
+
+    def _history_is_full(self) -> bool:
+        most_tasks = max(_TASKS_A_HISTORY, 4 * self._input.concurrency)
+        return self._tasks >= most_tasks or self._characters >= _CHARACTERS_A_HISTORY
+
+    async def _next_task(self) -> Task | None:
+        async with self._paging:
+            if self._has_more_pages and not self._waiting and not self._history_is_full():
+                page: TaskPage = await self._database_activity("leyden.page", self._cursor, TaskPage)
+                self._waiting.extend(page.tasks)
+                self._cursor = page.cursor
+                self._has_more_pages = bool(page.tasks)
+                self._tasks += len(page.tasks)
+                self._characters += page.characters
+            return self._waiting.pop(0) if self._waiting else None
 
     async def _answer(self, task: Task) -> None:
         began = workflow.now()
         answer: Answer = await workflow.execute_activity(
             "leyden.ask",
             task,
-            task_queue=self._job.model_queue,
+            task_queue=self._input.model_queue,
             start_to_close_timeout=timedelta(days=1),
-            heartbeat_timeout=timedelta(seconds=self._job.heartbeat_seconds),
+            heartbeat_timeout=timedelta(seconds=self._input.heartbeat_seconds),
             retry_policy=_RETRIES,
             result_type=Answer,
         )
@@ -61,33 +92,17 @@ class Extraction:
         ):
             await self._save()
 
+    async def _answer_in_turn(self) -> None:
+        while task := await self._next_task():
+            await self._answer(task)
+
     @workflow.run
-    async def run(self, job: Job) -> None:
-        waiting: list[Task] = []
-        cursor, taken, more, loading = job.cursor, 0, True, asyncio.Lock()
-
-        async def lane() -> None:
-            nonlocal cursor, taken, more
-            while True:
-                async with loading:
-                    full = (
-                        taken >= max(_TASKS_A_HISTORY, 4 * job.concurrency) or self._characters >= _CHARACTERS_A_HISTORY
-                    )
-                    if more and not waiting and not full:
-                        page: Page = await self._at_home("leyden.page", cursor, Page)
-                        waiting.extend(page.tasks)
-                        cursor, taken, more = page.cursor, taken + len(page.tasks), bool(page.tasks)
-                        self._characters += page.characters
-                    if not waiting:
-                        return
-                    task = waiting.pop(0)
-                await self._answer(task)
-
+    async def run(self, given: WorkflowInput) -> None:
         try:
-            await asyncio.gather(*(lane() for _ in range(job.concurrency)))
+            await asyncio.gather(*(self._answer_in_turn() for _ in range(given.concurrency)))
         except (asyncio.CancelledError, ActivityError):
             await self._save()
             raise
         await self._save()
-        if more:
-            workflow.continue_as_new(replace(job, cursor=cursor))
+        if self._has_more_pages:
+            workflow.continue_as_new(replace(given, cursor=self._cursor))

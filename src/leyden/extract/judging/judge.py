@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from leyden.extract.documents.encoding import valid_unicode
 from leyden.extract.documents.sections import Section
 from leyden.extract.durable.session import Session
-from leyden.extract.facts import described, items, shown, whole
+from leyden.extract.facts import describe_kinds, list_items, object_schema, section_prompt
 from leyden.extract.results import FactRow, Judgement, Results, VerdictRow
-from leyden.extract.tasks import Decoding, Task
+from leyden.extract.tasks import Answer, Decoding, Task
 from leyden.files import write_whole
 
 _INSTRUCTIONS = """\
@@ -29,91 +30,102 @@ _FLAGS = ("supported", "faithful", "atomic")
 _MOST_MISSED = 16
 
 
-def digest_of(facts: Mapping[str, Sequence[FactRow]]) -> str:
-    return hashlib.sha256(
-        json.dumps({id: [fact.id for fact in own] for id, own in facts.items()}).encode()
-    ).hexdigest()[:16]
+def facts_digest(facts: Mapping[str, Sequence[FactRow]]) -> str:
+    ids = {section_id: [fact.id for fact in its_facts] for section_id, its_facts in facts.items()}
+    return hashlib.sha256(json.dumps(ids).encode()).hexdigest()[:16]
 
 
-def _task(
-    section: Section, facts: Sequence[FactRow], kinds: Mapping[str, str], decoding: Decoding, again: bool
-) -> Task:
-    listed = [
-        f"{n}. "
-        + json.dumps(
-            {"statement": f.statement, "kind": f.kind, "evidence": " ".join(f.evidence.split())}, ensure_ascii=False
-        )
-        for n, f in enumerate(facts, 1)
-    ]
-    flag, number = {"type": "boolean"}, {"type": "integer", "minimum": 1, "maximum": max(1, len(facts))}
-    fields = {
-        "fact": number,
+def _schema(count: int, kinds: Mapping[str, str], most_missed: int) -> dict[str, Any]:
+    """Of a reply on `count` facts."""
+    flag = {"type": "boolean"}
+    verdict = {
+        "fact": {"type": "integer", "minimum": 1, "maximum": max(1, count)},
         **dict.fromkeys(_FLAGS, flag),
         "kind": {"type": "string", "enum": list(kinds)},
         "clean": flag,
     }
-    verdicts = {"type": "array", "items": whole(fields), "minItems": len(facts), "maxItems": len(facts)}
-    missed = {"type": "array", "items": {"type": "string"}, "maxItems": 0 if again else _MOST_MISSED}
-    text = f"{shown(section)}\n\nFacts:\n" + ("\n".join(listed) or "none")
-    return Task(
-        decoding,
-        _INSTRUCTIONS.format(kinds=described(kinds)),
-        text,
-        json.dumps(whole({"verdicts": verdicts, "missed": missed})),
-    ).keyed()
+    verdicts = {"type": "array", "items": object_schema(verdict), "minItems": count, "maxItems": count}
+    missed = {"type": "array", "items": {"type": "string"}, "maxItems": most_missed}
+    return object_schema({"verdicts": verdicts, "missed": missed})
 
 
-def verdicts_in(reply: str, facts: Sequence[FactRow]) -> Iterator[VerdictRow]:
-    """The first verdict on a fact counts. It contradicts itself if its `clean`, or a second verdict, disagrees."""
-    given: defaultdict[int, list[dict[str, Any]]] = defaultdict(list)
-    for item in items(reply, "verdicts"):
-        if (
-            isinstance(item, dict)
-            and type(item.get("fact")) is int
-            and all(type(item.get(name)) is bool for name in _FLAGS)
-        ):
-            given[item["fact"]].append(item)
+def _task(
+    section: Section, facts: Sequence[FactRow], kinds: Mapping[str, str], decoding: Decoding, most_missed: int
+) -> Task:
+    lines = []
     for n, fact in enumerate(facts, 1):
-        for first in given[n][:1]:
-            axes: dict[str, Any] = {name: first[name] for name in _FLAGS} | {
-                "right_kind": first.get("kind") == fact.kind
-            }
-            torn = first.get("clean") != all(axes.values()) or any(other != first for other in given[n])
-            yield VerdictRow(id=fact.id, section=fact.section, contradictory=torn, **axes)
+        shown = {"statement": fact.statement, "kind": fact.kind, "evidence": " ".join(fact.evidence.split())}
+        lines.append(f"{n}. {json.dumps(shown, ensure_ascii=False)}")
+    return Task(
+        decoding=decoding,
+        instructions=_INSTRUCTIONS.format(kinds=describe_kinds(kinds)),
+        text=f"{section_prompt(section)}\n\nFacts:\n" + ("\n".join(lines) or "none"),
+        schema=json.dumps(_schema(len(facts), kinds, most_missed)),
+    ).with_key()
+
+
+def _is_verdict(item: object) -> bool:
+    if not isinstance(item, dict):
+        return False
+    return type(item.get("fact")) is int and all(type(item.get(name)) is bool for name in _FLAGS)
+
+
+def _verdicts_in(reply: str, facts: Sequence[FactRow]) -> dict[str, VerdictRow]:
+    """By the fact's id. The first verdict counts, and is contradictory if its `clean`, or a second one, disagrees."""
+    by_number: defaultdict[int, list[dict[str, Any]]] = defaultdict(list)
+    for item in filter(_is_verdict, list_items(reply, "verdicts")):
+        by_number[item["fact"]].append(item)
+    verdicts = {}
+    for n, fact in enumerate(facts, 1):
+        if n not in by_number:
+            continue
+        first, *others = by_number[n]
+        axes: dict[str, Any] = {name: first[name] for name in _FLAGS}
+        axes["right_kind"] = first.get("kind") == fact.kind
+        contradictory = first.get("clean") != all(axes.values()) or any(other != first for other in others)
+        verdicts[fact.id] = VerdictRow(id=fact.id, section=fact.section, contradictory=contradictory, **axes)
+    return verdicts
+
+
+def _missed_in(reply: str) -> list[str]:
+    texts = [valid_unicode(item).strip() for item in list_items(reply, "missed") if isinstance(item, str)]
+    return [text for text in dict.fromkeys(texts) if text]
 
 
 async def judge(session: Session, results: Results, settings: Decoding) -> Judgement:
-    decoding, kinds, facts = await session.decoding(settings), results.summary().kinds, results.by_section()
+    """Writes judgement.json into the folder of the results, too."""
+    decoding = await session.decoding(settings)
+    kinds = results.summary().kinds
+    facts = results.facts_by_section()
     sections = {row.id: row.section for row in results.sections()}
-    found: dict[str, VerdictRow] = {}
-    missed, failed, cut = {}, 0, 0
-    for again in (False, True):  # a fact that was skipped is put to the judge once more, alone
-        if again:
-            asked = [(id, [fact]) for id, own in facts.items() for fact in own if fact.id not in found]
+
+    async def ask(step: str, questions: list[tuple[str, list[FactRow]]], most_missed: int) -> Iterator[Answer]:
+        """A question is a section's id and some of its facts. The answers come in the same order."""
+        tasks = (_task(sections[section_id], asked, kinds, decoding, most_missed) for section_id, asked in questions)
+        await session.answer(step, decoding, ((task, {"n": n}) for n, task in enumerate(tasks)))
+        return (answer for _, answer in session.database.results())
+
+    verdicts: dict[str, VerdictRow] = {}
+    judgement = Judgement(judge=decoding.model, facts_digest=facts_digest(facts), verdicts=[], missed={})
+    answers = await ask("judging", list(facts.items()), _MOST_MISSED)
+    for section_id, answer in zip(facts, answers, strict=True):
+        verdicts |= _verdicts_in(answer.text, facts[section_id])
+        if answer.finish == "length":
+            judgement.cut_off += 1
+        if answer.error:
+            judgement.failed_calls += 1
         else:
-            asked = list(facts.items())
-        work = ((_task(sections[id], own, kinds, decoding, again), {"n": n}) for n, (id, own) in enumerate(asked))
-        await session.answer("judging what was skipped" if again else "judging", decoding, work)
-        for note, answer in session.state.results():
-            id, own = asked[note["n"]]
-            found |= {verdict.id: verdict for verdict in verdicts_in(answer.text, own)}
-            failed += answer.error is not None
-            cut += not again and answer.finish == "length"
-            if not again and not answer.error:
-                listed = (
-                    item.encode(errors="replace").decode().strip()
-                    for item in items(answer.text, "missed")
-                    if isinstance(item, str)
-                )
-                missed[id] = list(dict.fromkeys(filter(None, listed)))
-    verdicts = [found.get(fact.id) or VerdictRow(id=fact.id, section=id) for id, own in facts.items() for fact in own]
-    judgement = Judgement(
-        judge=decoding.model,
-        facts_digest=digest_of(facts),
-        verdicts=verdicts,
-        missed=missed,
-        failed_calls=failed,
-        cut_off=cut,
-    )
+            judgement.missed[section_id] = _missed_in(answer.text)
+
+    # A fact that was skipped is put to the judge once more, alone.
+    every_fact = [fact for its_facts in facts.values() for fact in its_facts]
+    skipped = [fact for fact in every_fact if fact.id not in verdicts]
+    answers = await ask("judging what was skipped", [(fact.section, [fact]) for fact in skipped], most_missed=0)
+    for fact, answer in zip(skipped, answers, strict=True):
+        verdicts |= _verdicts_in(answer.text, [fact])
+        if answer.error:
+            judgement.failed_calls += 1
+
+    judgement.verdicts = [verdicts.get(fact.id) or VerdictRow(id=fact.id, section=fact.section) for fact in every_fact]
     write_whole(results.folder / "judgement.json", judgement.model_dump_json(indent=1) + "\n")
     return judgement
