@@ -8,7 +8,8 @@ import transformers
 from numpy.testing import assert_allclose
 
 from leyden.checkpoint.config import Config
-from leyden.models import shape_of
+from leyden.models import architecture
+from leyden.models.footprint import StateShape
 from tests.running import logits
 from tests.toys import VOCABULARY, write_random
 
@@ -62,5 +63,5 @@ def test_the_reference_matches_transformers(shared, tmp_path, name):
     ],
 )
 def test_the_state_of_the_whole_model(shared, name, kv_values, state_values):
-    shape = shape_of(Config.read(shared / "models" / name / "config.json"))
+    shape = StateShape.of(architecture(Config.read(shared / "models" / name / "config.json")))
     assert (shape.kv_layers * shape.kv_values, shape.state_values) == (kv_values, state_values)

@@ -1,16 +1,14 @@
 import json
-import weakref
 
 import pytest
 
-from leyden.backends.base import SMALL_STEP_TOKENS, Segment
-from leyden.backends.cpu.backend import CpuBackend
+from leyden.backends import machine
 from leyden.checkpoint.config import Config
 from leyden.engine.loading import LoadedModel
 from leyden.engine.types import EngineOptions
 from leyden.errors import LeydenError
 from leyden.hub.locate import Reference
-from leyden.models import memory, shape_of
+from leyden.models import architecture, memory
 from leyden.runtimes.devices import cpu, named
 from leyden.runtimes.fit import Demand, fit, require_fit
 from tests.conftest import ARCHITECTURES
@@ -35,37 +33,30 @@ def test_the_sums_are_those_of_the_loaded_model(request, model, speculate, narro
     assert found.weights_bytes == runner.weights.mapped_bytes
 
 
-class Counting(CpuBackend):
-    """Notes the most values of outputs that were alive at once."""
-
-    def __init__(self):
-        super().__init__(1)
-        allocate, self.alive, self.most = self._output, [], 0
-
-        def output(rows, columns):
-            self.alive.append(rows * columns)
-            self.most = max(self.most, sum(self.alive))
-            weakref.finalize(array := allocate(rows, columns), self.alive.remove, rows * columns)
-            return array
-
-        self._output = output
-
-
-@pytest.mark.parametrize(("tokens", "field"), [(SMALL_STEP_TOKENS, "output_values"), (64, "step_values")])
+@pytest.mark.parametrize("speculate", ["auto", "off"])
 @pytest.mark.parametrize("model", [*ARCHITECTURES, "tiny_nvfp4"])
-def test_a_shape_counts_the_outputs_that_a_step_holds(request, model, tokens, field):
-    folder = request.getfixturevalue(model)
-    runner = LoadedModel(folder, EngineOptions(speculate="off"), ops := Counting())
-    ops.most = loaded = sum(ops.alive)
-    runner.forward(range(tokens), ops.batch([Segment(tokens, 0, 0, [0])]))
-    shape = shape_of(Config.read(folder / "config.json"))
-    assert getattr(shape, field) == pytest.approx((ops.most - loaded) / tokens, rel=0.05)
+def test_the_engine_leaves_for_state_what_fit_does(request, monkeypatch, model, speculate):
+    folder, limit = request.getfixturevalue(model), 4 << 30
+    monkeypatch.setattr(machine, "memory_limit", lambda: limit)
+    loaded = LoadedModel(folder, EngineOptions(speculate=speculate))
+    found = fit(*Reference.of(folder).described, cpu(limit), Demand(context=4096, mtp=speculate == "auto"))
+    assert loaded.state_bytes == limit - loaded.weights.used_bytes - found.workspace_bytes - found.grammar_bytes
+
+
+@pytest.mark.parametrize("change", [{"n_routed_experts": 1 << 30}, {"hidden_size": 1 << 30}])
+def test_a_config_of_absurd_sizes_is_not_built(hybrid, change):
+    config = Config(json.loads((hybrid / "config.json").read_text()) | change, hybrid / "config.json")
+    _, sizes = Reference.of(hybrid).described
+    assert fit(config, sizes, cpu(1 << 34), Demand()).workspace_bytes is None
 
 
 @pytest.mark.parametrize(("name", "form"), [("lightning", "NVFP4"), ("lightning-bf16", "BF16")])
 def test_a_pins_shape_is_that_of_the_published_config(shared, name, form):
     published = Config.read(shared / f"models/Nemotron-3.5-Lightning-30B-A3B-{form}/config.json")
-    assert shape_of(Reference.of(name).config) == shape_of(published)
+    pinned, sizes = Reference.of(name).described
+    assert architecture(pinned).max_context == architecture(published).max_context
+    for demand in Demand("leyden", 64), Demand("leyden", 4096), Demand("vllm", 4096):
+        assert fit(pinned, sizes, cpu(1 << 36), demand) == fit(published, sizes, cpu(1 << 36), demand)
 
 
 def test_lightning_on_a_named_gpu_by_the_published_figures():

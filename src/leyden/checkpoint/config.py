@@ -11,12 +11,18 @@ from leyden.errors import CheckpointError
 class Config:
     """A setting that is null counts as absent. Without a default, an absent one is an error."""
 
-    def __init__(self, values: dict[str, Any], path: Path) -> None:
-        self._values, self.path = values, path
+    def __init__(self, values: dict[str, Any], path: Path, *, lenient: bool = False) -> None:
+        self._values = values
+        self.path = path
+        self._lenient = lenient
 
     @classmethod
     def read(cls, path: Path, *, optional: bool = False) -> Self:
         return cls({} if optional and not path.exists() else read_json(path), path)
+
+    def lenient(self) -> "Config":
+        """The same settings, with `expect` refusing none: enough to size a model that another runtime will serve."""
+        return Config(self._values, self.path, lenient=True)
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self._values.get(key)
@@ -56,11 +62,12 @@ class Config:
         value = self.get(key, {})
         if not isinstance(value, dict):
             raise self.refuse(key, "which is not an object")
-        return Config(value, self.path)
+        return Config(value, self.path, lenient=self._lenient)
 
     def expect(self, key: str, *supported: object) -> None:
         """Refuse a setting that would change the maths in a way that Leyden does not implement."""
-        if self.get(key) is not None and self.get(key) not in supported:
+        value = self.get(key)
+        if value is not None and value not in supported and not self._lenient:
             raise self.refuse(key, "which Leyden does not support")
 
     def multiple(self, key: str, divisor: int, default: int | None = None) -> int:

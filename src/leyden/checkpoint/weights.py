@@ -4,21 +4,22 @@ import hashlib
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 
 from leyden.checkpoint.config import Config
-from leyden.checkpoint.files import opened, read_text
+from leyden.checkpoint.files import opened, parse_object, read_text
 from leyden.checkpoint.formats import NVFP4_BLOCK, PLAIN, Floats, Format, Weight, widen
 from leyden.checkpoint.gguf.discovery import gguf_file
 from leyden.checkpoint.gguf.model import SCALE, Gguf
 from leyden.checkpoint.safetensors import StoredTensor, map_file, matrices_in, weight_files
 from leyden.errors import CheckpointError
 
-_SAMPLES = 32
+_SAMPLES = 32  # pages of each file that its fingerprint reads
 _TOUCHED_BYTES = 8 << 20
 _EXPERT = re.compile(r"(.+\.experts)\.([0-9]+)\.(gate|up|down)_proj")
 # What a tensor after a module's name gives away.
@@ -33,31 +34,72 @@ _UNSUPPORTED = {
 
 
 def read_config(path: Path) -> Config:
-    """Of a folder or a GGUF. A GGUF whose tensors Leyden cannot read is refused here."""
-    return Gguf.read(file).config() if (file := gguf_file(path)) else Config.read(path / "config.json")
+    """Of a folder or a GGUF, without its weights. A GGUF whose tensors Leyden cannot read is refused here."""
+    file = gguf_file(path)
+    return Gguf.read(file).config() if file else Config.read(path / "config.json")
+
+
+class WeightSource(Protocol):
+    """What a model is built from: a checkpoint's `Weights`, or stand-ins that have only shapes."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def floats(self, name: str, *shape: int) -> Floats: ...
+
+    def matrix(self, module: str, rows: int, columns: int) -> Weight: ...
+
+    def experts(self, module: str, projection: str, count: int, rows: int, columns: int) -> Sequence[Weight]: ...
+
+
+class _StackedExpert(NamedTuple):
+    """Where an expert's matrix lies in a tensor of [experts, rows, columns]."""
+
+    stack: str
+    expert: int
+    half: int | None  # of its rows, if the stack holds the gate and the up projection together
+
+
+def _map_safetensors(files: Sequence[Path]) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for file in files:
+        for name, tensor in map_file(file).items():
+            if name in tensors:
+                raise CheckpointError(f"Tensor {name} is in both {tensors[name].file} and {file}.")
+            tensors[name] = tensor
+    return tensors
 
 
 class Weights:
     def __init__(self, path: Path) -> None:
-        self._tensors: dict[str, StoredTensor] = {}
-        self._used: dict[str, StoredTensor] = {}
         self._gguf = gguf_file(path)
         self.path = self._gguf or path
         if self._gguf:
-            model = Gguf.read(self._gguf)
-            self.files, self._tensors = [part.path for part in model.parts], model.tensors()
+            model = Gguf.read(self._gguf)  # its headers are not needed once the tensors and config are out
+            self.files = [part.path for part in model.parts]
+            self._tensors = model.tensors()
+            self._gguf_config = model.config()
         else:
             self.files = weight_files(path)
-            for file in self.files:
-                for name, tensor in map_file(file).items():
-                    if (other := self._tensors.setdefault(name, tensor)) is not tensor:
-                        raise CheckpointError(f"Tensor {name} is in both {other.file} and {file}.")
+            self._tensors = _map_safetensors(self.files)
+        self._used: dict[str, StoredTensor] = {}
         self.mapped_bytes = sum(tensor.data.size for tensor in self._tensors.values())
+
+    @cached_property
+    def _config_text(self) -> str:
+        """Read once, so that the fingerprint is of the very settings that the model was built from."""
+        return "" if self._gguf else read_text(self.path / "config.json")
+
+    def config(self) -> Config:
+        if self._gguf:
+            return self._gguf_config
+        path = self.path / "config.json"
+        return Config(parse_object(self._config_text, str(path)), path)
 
     def __contains__(self, name: str) -> bool:
         """A matrix counts as `module.weight`, however it is stored."""
-        stored = name in self._tensors or f"{name}_packed" in self._tensors
-        return stored or (name.endswith(".weight") and self._stack_of(name.removesuffix(".weight")) is not None)
+        if name in self._tensors or f"{name}_packed" in self._tensors:
+            return True
+        return name.endswith(".weight") and self._find_in_stack(name.removesuffix(".weight")) is not None
 
     def __len__(self) -> int:
         return sum(matrices_in(name, tensor.shape) for name, tensor in self._tensors.items())
@@ -68,7 +110,7 @@ class Weights:
 
     def fingerprint(self) -> str:
         """Changes with the config, or a file's size, time or sampled content. A full hash would take minutes."""
-        digest = hashlib.sha256(b"" if self._gguf else read_text(self.path / "config.json").encode())
+        digest = hashlib.sha256(self._config_text.encode())
         for path in self.files:
             with opened(path) as file:
                 status = os.fstat(file.fileno())
@@ -92,8 +134,8 @@ class Weights:
     def matrix(self, module: str, rows: int, columns: int) -> Weight:
         """`module.weight` with its scales. The format comes from the tensors, never from the config."""
         name = f"{module}.weight"
-        if name not in self._tensors and (stack := self._stack_of(module)):
-            return self._expert(*stack, rows, columns)
+        if name not in self._tensors and (place := self._find_in_stack(module)):
+            return self._stacked_matrix(place, rows, columns)
         if self._gguf:
             tensor = self._shaped(self._find(name), rows, columns)
             return Weight(_format(tensor), tensor.data.reshape(rows, -1), scale=self._multiplier(name))
@@ -115,10 +157,15 @@ class Weights:
             raise _unsupported(scales, "block-scaled FP8")
         return Weight("FP8_ROWS", data, _finite(scales).view(np.uint8).reshape(rows, 4))
 
+    def experts(self, module: str, projection: str, count: int, rows: int, columns: int) -> list[Weight]:
+        """One projection of each of a layer's experts."""
+        return [self.matrix(f"{module}.{expert}.{projection}", rows, columns) for expert in range(count)]
+
     def _nvfp4(self, module: str, codes: StoredTensor, rows: int, columns: int) -> Weight:
         if codes.dtype != "U8":
             raise _unsupported(codes, "packed integers (compressed-tensors' pack-quantized)")
-        if (scales := self._find(f"{module}.weight_scale")).dtype in ("U8", "F8_E8M0"):
+        scales = self._find(f"{module}.weight_scale")
+        if scales.dtype in ("U8", "F8_E8M0"):
             raise _unsupported(scales, "MXFP4")
         scales = self._find(scales.name, ("F8_E4M3",))
         if columns % NVFP4_BLOCK:
@@ -127,29 +174,34 @@ class Weights:
         blocks = self._shaped(scales, rows, columns // NVFP4_BLOCK).data.reshape(rows, -1)
         if not codes.name.endswith("_packed"):
             return Weight("NVFP4", data, blocks, self._scalar(f"{module}.weight_scale_2"))
-        if not (divisor := self._scalar(f"{module}.weight_global_scale")):
+        divisor = self._scalar(f"{module}.weight_global_scale")
+        if divisor == 0:
             raise CheckpointError(f"Tensor {module}.weight_global_scale in {codes.file} is damaged: the divisor is 0.")
         return Weight("NVFP4", data, blocks, 1 / divisor)
 
-    def _stack_of(self, module: str) -> tuple[str, int, int | None] | None:
-        """The tensor of [experts, rows, columns] that holds an expert's matrix, the expert, and which half of it."""
-        if not (found := _EXPERT.fullmatch(module)):
+    def _find_in_stack(self, module: str) -> _StackedExpert | None:
+        found = _EXPERT.fullmatch(module)
+        if not found:
             return None
-        experts, expert, kind = found[1], int(found[2]), found[3]
-        halves = {f"{experts}.{kind}_proj": None} | (
-            {} if kind == "down" else {f"{experts}.gate_up_proj": int(kind == "up")}
-        )
+        experts, number, projection = found.groups()
+        expert = int(number)
+        halves: dict[str, int | None] = {f"{experts}.{projection}_proj": None}
+        if projection != "down":
+            halves[f"{experts}.gate_up_proj"] = 0 if projection == "gate" else 1
         for stack, half in halves.items():
             for name in (stack, f"{stack}.weight"):
-                if name in self._tensors and self._tensors[name].shape[:1] > (expert,):
-                    return name, expert, half
+                shape = self._tensors[name].shape if name in self._tensors else ()
+                if shape and expert < shape[0]:
+                    return _StackedExpert(name, expert, half)
         return None
 
-    def _expert(self, name: str, expert: int, half: int | None, rows: int, columns: int) -> Weight:
-        stack, halves = self._find(name, None if self._gguf else PLAIN), 1 if half is None else 2
+    def _stacked_matrix(self, place: _StackedExpert, rows: int, columns: int) -> Weight:
+        stack = self._find(place.stack, None if self._gguf else PLAIN)
         count = stack.shape[0]
+        halves = 1 if place.half is None else 2
         data = self._shaped(stack, count, halves * rows, columns).data.reshape(count, halves, rows, -1)
-        return Weight(_format(stack), data[expert, half or 0], scale=self._multiplier(name, expert, count))
+        scale = self._multiplier(place.stack, place.expert, count)
+        return Weight(_format(stack), data[place.expert, place.half or 0], scale=scale)
 
     def _multiplier(self, name: str, expert: int = 0, count: int = 1) -> float:
         """A GGUF may have one for a matrix of any type, since it outlasts a change of type."""
@@ -192,7 +244,8 @@ def _format(tensor: StoredTensor) -> Format:
 
 
 def _finite(tensor: StoredTensor) -> Floats:
-    if not np.isfinite(scales := widen(tensor.data, tensor.dtype)).all():
+    scales = widen(tensor.data, tensor.dtype)
+    if not np.isfinite(scales).all():
         raise CheckpointError(f"Tensor {tensor.name} in {tensor.file} is damaged: a scale is not finite.")
     return scales
 

@@ -1,41 +1,40 @@
-"""One file for each architecture: its weights, its state and its maths."""
+"""One file for each family of architectures: its typed config, its weights, its state and its maths."""
 
-from collections.abc import Callable
-from typing import TypeAlias
-
-from leyden.backends.base import Backend
 from leyden.checkpoint.config import Config
-from leyden.checkpoint.weights import Weights
-from leyden.models import llama, nemotron_h, qwen3_5
-from leyden.models.base import Model
-from leyden.models.memory import Shape
+from leyden.models.config import ModelConfig
+from leyden.models.llama import LlamaConfig
+from leyden.models.nemotron_h import NemotronHConfig
+from leyden.models.qwen3_5 import Qwen35Config
 
-Architecture: TypeAlias = Callable[[Config, Weights, Backend], Model]
-_LLAMAS = ("llama", "qwen2", "qwen3", "qwen3_moe")
-_QWEN3_5S = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
-_ARCHITECTURES: dict[str, Architecture] = {
-    "nemotron_h": nemotron_h.NemotronH,
-    **dict.fromkeys(_QWEN3_5S, qwen3_5.Qwen35),
-    **dict.fromkeys(_LLAMAS, llama.build),
+# By a config's model_type.
+_FAMILIES: dict[str, type[ModelConfig]] = {
+    "nemotron_h": NemotronHConfig,
+    "qwen3_5": Qwen35Config,
+    "qwen3_5_text": Qwen35Config,
+    "qwen3_5_moe": Qwen35Config,
+    "qwen3_5_moe_text": Qwen35Config,
+    "llama": LlamaConfig,
+    "qwen2": LlamaConfig,
+    "qwen3": LlamaConfig,
+    "qwen3_moe": LlamaConfig,
 }
-_SHAPES = {
-    "nemotron_h": nemotron_h.shape,
-    **dict.fromkeys(_QWEN3_5S, qwen3_5.shape),
-    **dict.fromkeys((*_LLAMAS, "mistral"), llama.shape),  # only other runtimes serve Mistral
-}
+_SERVED_BY_OTHER_RUNTIMES: dict[str, type[ModelConfig]] = {"mistral": LlamaConfig}
 
 
-def shape_of(config: Config) -> Shape:
-    if not (found := _SHAPES.get(str(config.get("model_type")))):
-        raise config.refuse("model_type", "an architecture whose state Leyden cannot work out")
-    return found(config)
-
-
-def architecture(config: Config) -> Architecture:
-    found = _ARCHITECTURES.get(str(config.get("model_type")))
-    if found is None:
-        raise config.refuse("model_type", f"an architecture that Leyden does not run ({', '.join(_ARCHITECTURES)})")
+def architecture(config: Config) -> ModelConfig:
+    """The typed config of a model that Leyden's engine runs. Any other is refused."""
+    family = _FAMILIES.get(str(config.get("model_type")))
+    if family is None:
+        raise config.refuse("model_type", f"an architecture that Leyden does not run ({', '.join(_FAMILIES)})")
     quantisation = config.section("quantization_config")
     quantisation.expect("quant_method", "modelopt", "compressed-tensors")
     quantisation.expect("transform_config", {})  # rotations of the inputs, which need not show among the tensors
-    return found
+    return family.parse(config)
+
+
+def architecture_for_sizing(config: Config) -> ModelConfig:
+    """Also for a model that only other runtimes serve. Its sizes are right, but its maths may not be."""
+    family = (_FAMILIES | _SERVED_BY_OTHER_RUNTIMES).get(str(config.get("model_type")))
+    if family is None:
+        raise config.refuse("model_type", "an architecture whose state Leyden cannot work out")
+    return family.parse(config.lenient())

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeAlias
 
 from leyden.backends.base import Batch, StateStore, Tensor
-from leyden.checkpoint.config import Config
 
 
 @dataclass
@@ -76,7 +75,3 @@ class Model(Protocol):
 
     def load_predictor(self) -> Predictor | None:
         """The checkpoint's multi-token predictor, whose state this adds to the layout."""
-
-
-def head_dim(config: Config) -> int:
-    return config.size("head_dim", config.size("hidden_size") // config.size("num_attention_heads"))

@@ -1,55 +1,90 @@
 """Nemotron-H: each block is one mixer (Mamba-2, a mixture of experts, an MLP, or attention without positions)."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
 
 from leyden.backends.base import Backend, Batch, Tensor
 from leyden.checkpoint.config import Config
-from leyden.checkpoint.weights import Weights
-from leyden.models.base import BlockKind, ModelState, StateLayout
-from leyden.models.decoder import Decoder, Mtp, MtpNames
-from leyden.models.layers import Attention, AttentionStyle, Linear, Parts, RmsNorm, experts_chosen
-from leyden.models.memory import Cost, Shape, stack_shape
+from leyden.checkpoint.weights import WeightSource
+from leyden.errors import CheckpointError
+from leyden.models.base import BlockKind, ModelState
+from leyden.models.config import MAX_LAYERS, ModelConfig
+from leyden.models.decoder import Block, Decoder
+from leyden.models.drafters.mtp import Mtp, MtpConfig, MtpNames, UnusableMtp
+from leyden.models.layers.attention import AttentionConfig
+from leyden.models.layers.base import Builder, MixerConfig, RecurrentConfig
+from leyden.models.layers.experts import experts_per_token
+from leyden.models.layers.linear import Linear
+from leyden.models.layers.norm import RmsNorm
 
-_MTP = MtpNames(
-    *(f"mtp.layers.{name}" for name in ("0.enorm", "0.hnorm", "0.eh_proj", "0.norm", "1.norm", "1.final_layernorm"))
-)
 
+@dataclass(frozen=True)
+class MambaConfig(RecurrentConfig):
+    heads: int
+    head_dim: int
+    groups: int  # of heads that share their b and c
+    state_size: int
+    conv_taps: int
 
-class Mamba:
-    kind: BlockKind = "recurrent"
-
-    def __init__(self, at: str, parts: Parts) -> None:
-        config, hidden = parts.config, parts.hidden
+    @classmethod
+    def parse(cls, config: Config) -> Self:
         config.expect("mamba_hidden_act", "silu")
         config.expect("mamba_proj_bias", False)
         config.expect("use_bias", False)
         config.expect("use_conv_bias", True)
         config.expect("time_step_limit", [0, math.inf], [0, {"__float__": "Infinity"}])
-        self.ops, self.groups = parts.ops, config.size("n_groups")
-        heads, size = config.multiple("mamba_num_heads", self.groups), config.size("ssm_state_size")
-        inner, taps = heads * config.size("mamba_head_dim"), config.size("conv_kernel")
-        self.xbc_widths = (inner, self.groups * size, self.groups * size)
+        groups = config.size("n_groups")
+        return cls(
+            heads=config.multiple("mamba_num_heads", groups),
+            head_dim=config.size("mamba_head_dim"),
+            groups=groups,
+            state_size=config.size("ssm_state_size"),
+            conv_taps=config.size("conv_kernel"),
+        )
+
+    @property
+    def inner_size(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def xbc_widths(self) -> tuple[int, int, int]:
+        """x, b and c go through the convolution side by side."""
+        return self.inner_size, self.groups * self.state_size, self.groups * self.state_size
+
+    @property
+    def conv_values(self) -> int:
+        return (self.conv_taps - 1) * sum(self.xbc_widths)
+
+    @property
+    def state_values(self) -> int:
+        return self.inner_size * self.state_size
+
+    def build(self, name: str, builder: Builder) -> "Mamba":
+        return Mamba(name, self, builder)
+
+
+class Mamba:
+    kind: BlockKind = "recurrent"
+
+    def __init__(self, name: str, config: MambaConfig, builder: Builder) -> None:
+        self.ops = builder.ops
+        self.groups = config.groups
+        self.xbc_widths = config.xbc_widths
         channels = sum(self.xbc_widths)
-        self.in_widths = (inner, channels, heads)
+        self.in_widths = (config.inner_size, channels, config.heads)
 
-        self.in_proj = Linear(f"{at}.in_proj", sum(self.in_widths), hidden, parts)
-        self.taps = parts.taps(f"{at}.conv1d.weight", channels, taps)
-        self.conv_bias = parts.vector(f"{at}.conv1d.bias", channels)
-        self.a = parts.decay_rates(f"{at}.A_log", heads)
-        self.d, self.dt_bias = parts.vector(f"{at}.D", heads), parts.vector(f"{at}.dt_bias", heads)
-        self.norm = RmsNorm(f"{at}.norm", inner, parts, self.groups)
-        self.out_proj = Linear(f"{at}.out_proj", hidden, inner, parts)
-        self.conv_state = parts.layout.declare_recurrent((taps - 1) * channels)
-        self.ssm_state = parts.layout.declare_recurrent(inner * size)
-
-    @staticmethod
-    def cost(config: Config) -> Cost:
-        heads, size = config.size("mamba_num_heads"), config.size("ssm_state_size")
-        inner = heads * config.size("mamba_head_dim")
-        channels = inner + 2 * config.size("n_groups") * size
-        alive = 4 * inner + 2 * channels + heads  # up to the norm; out_proj then takes the gate's place
-        conv = (config.size("conv_kernel") - 1) * channels
-        return Cost(alive + config.size("hidden_size"), alive, inner // 2, conv=conv, state=inner * size)
+        self.in_proj = Linear(f"{name}.in_proj", sum(self.in_widths), builder.hidden_size, builder)
+        self.taps = builder.conv_taps(f"{name}.conv1d.weight", channels, config.conv_taps)
+        self.conv_bias = builder.vector(f"{name}.conv1d.bias", channels)
+        self.a = builder.decay_rates(f"{name}.A_log", config.heads)
+        self.d = builder.vector(f"{name}.D", config.heads)
+        self.dt_bias = builder.vector(f"{name}.dt_bias", config.heads)
+        self.norm = RmsNorm(f"{name}.norm", config.inner_size, builder, groups=config.groups)
+        self.out_proj = Linear(f"{name}.out_proj", builder.hidden_size, config.inner_size, builder)
+        self.conv_state = builder.layout.declare_recurrent(config.conv_values)
+        self.ssm_state = builder.layout.declare_recurrent(config.state_values)
 
     def __call__(self, x: Tensor, state: ModelState, batch: Batch) -> Tensor:
         ops = self.ops
@@ -60,119 +95,172 @@ class Mamba:
         return self.out_proj(self.norm(ops.silu_gate(y, z)))
 
 
+@dataclass(frozen=True)
+class MlpConfig(MixerConfig):
+    inner_size: int
+
+    @classmethod
+    def parse(cls, config: Config, size_key: str = "intermediate_size") -> Self:
+        config.expect("mlp_hidden_act", "relu2")
+        config.expect("mlp_bias", False)
+        return cls(config.size(size_key))
+
+    def build(self, name: str, builder: Builder) -> "Mlp":
+        return Mlp(name, self, builder)
+
+
 class Mlp:
     kind: BlockKind = "dense"
 
-    def __init__(self, at: str, parts: Parts, size_key: str = "intermediate_size") -> None:
-        parts.config.expect("mlp_hidden_act", "relu2")
-        parts.config.expect("mlp_bias", False)
-        self.ops, inner = parts.ops, parts.config.size(size_key)
-        self.up_proj = Linear(f"{at}.up_proj", inner, parts.hidden, parts)
-        self.down_proj = Linear(f"{at}.down_proj", parts.hidden, inner, parts)
-
-    @staticmethod
-    def cost(config: Config, size_key: str = "intermediate_size") -> Cost:
-        hidden, inner = config.size("hidden_size"), config.size(size_key)
-        return Cost(2 * inner + hidden, inner + max(inner, hidden), inner // 2)
+    def __init__(self, name: str, config: MlpConfig, builder: Builder) -> None:
+        self.ops = builder.ops
+        self.up_proj = Linear(f"{name}.up_proj", config.inner_size, builder.hidden_size, builder)
+        self.down_proj = Linear(f"{name}.down_proj", builder.hidden_size, config.inner_size, builder)
 
     def __call__(self, x: Tensor, state: ModelState, batch: Batch) -> Tensor:
         return self.down_proj(self.ops.relu2(self.up_proj(x)))
 
 
-class Moe:
-    """The routed experts may work in a narrower, latent space. The router and the shared expert never do."""
+@dataclass(frozen=True)
+class MoeConfig(MixerConfig):
+    experts: int
+    top_k: int
+    inner_size: int
+    latent_size: int | None  # the routed experts may work in a narrower space; the router and the shared one never do
+    normalise: bool  # the chosen experts' weights add up to `scale`
+    scale: float
+    shared: MlpConfig  # the expert that every token goes through
 
+    @classmethod
+    def parse(cls, config: Config) -> Self:
+        config.expect("n_group", 1)
+        experts = config.size("n_routed_experts")
+        return cls(
+            experts=experts,
+            inner_size=config.size("moe_intermediate_size"),
+            top_k=experts_per_token(config, experts),
+            latent_size=None if config.get("moe_latent_size") is None else config.size("moe_latent_size"),
+            normalise=config.flag("norm_topk_prob", True),
+            scale=config.number("routed_scaling_factor", 1),
+            shared=MlpConfig.parse(config, "moe_shared_expert_intermediate_size"),
+        )
+
+    def build(self, name: str, builder: Builder) -> "Moe":
+        return Moe(name, self, builder)
+
+
+class Moe:
     kind: BlockKind = "experts"
 
-    def __init__(self, at: str, parts: Parts) -> None:
-        config, matrix, hidden = parts.config, parts.weights.matrix, parts.hidden
-        config.expect("n_group", 1)
-        count, inner = config.size("n_routed_experts"), config.size("moe_intermediate_size")
-        self.ops, self.top_k, width = parts.ops, experts_chosen(config, count), config.size("moe_latent_size", hidden)
-        self.normalise, self.scale = config.flag("norm_topk_prob", True), config.number("routed_scaling_factor", 1)
+    def __init__(self, name: str, config: MoeConfig, builder: Builder) -> None:
+        self.ops = builder.ops
+        self.config = config
 
-        self.gate = Linear(f"{at}.gate", count, hidden, parts, exact=True)  # a flipped choice is a large error
-        self.bias = parts.vector(f"{at}.gate.e_score_correction_bias", count)
-        self.latent = config.get("moe_latent_size") is not None and (
-            Linear(f"{at}.fc1_latent_proj", width, hidden, parts),
-            Linear(f"{at}.fc2_latent_proj", hidden, width, parts),
+        hidden = builder.hidden_size
+        width = config.latent_size or hidden
+        # The router is exact, because a flipped choice is a large error.
+        self.router = Linear(f"{name}.gate", config.experts, hidden, builder, exact=True)
+        self.bias = builder.vector(f"{name}.gate.e_score_correction_bias", config.experts)
+        if config.latent_size:
+            self.to_latent = Linear(f"{name}.fc1_latent_proj", width, hidden, builder)
+            self.from_latent = Linear(f"{name}.fc2_latent_proj", hidden, width, builder)
+        self.experts = builder.ops.experts(
+            builder.weights.experts(f"{name}.experts", "up_proj", config.experts, config.inner_size, width),
+            builder.weights.experts(f"{name}.experts", "down_proj", config.experts, width, config.inner_size),
         )
-        self.experts = parts.ops.experts(
-            [matrix(f"{at}.experts.{e}.up_proj", inner, width) for e in range(count)],
-            [matrix(f"{at}.experts.{e}.down_proj", width, inner) for e in range(count)],
-        )
-        self.shared = Mlp(f"{at}.shared_experts", parts, "moe_shared_expert_intermediate_size")
-
-    @staticmethod
-    def cost(config: Config) -> Cost:
-        hidden, picks = config.size("hidden_size"), config.size("num_experts_per_tok")
-        width, shared = config.size("moe_latent_size", hidden), Mlp.cost(config, "moe_shared_expert_intermediate_size")
-        latent = 2 * width if config.get("moe_latent_size") else 0
-        outputs = config.size("n_routed_experts") + picks + latent + 2 * hidden + shared.outputs
-        # The router's input; and for each pick its inner row, that row encoded, and its result.
-        scratch = hidden + picks * (config.size("moe_intermediate_size") * 3 // 2 + width)
-        return Cost(outputs, latent // 2 + hidden + max(shared.alive, 2 * hidden), scratch)
+        self.shared_expert = config.shared.build(f"{name}.shared_experts", builder)
 
     def __call__(self, x: Tensor, state: ModelState, batch: Batch) -> Tensor:
-        ops = self.ops
-        routing = ops.route(self.gate(x), self.bias, self.top_k, self.normalise, self.scale)
-        routed = ops.moe(self.latent[0](x) if self.latent else x, self.experts, routing)
-        return ops.add(self.latent[1](routed) if self.latent else routed, self.shared(x, state, batch))
+        ops, config = self.ops, self.config
+        routing = ops.route(self.router(x), self.bias, config.top_k, config.normalise, config.scale)
+        if config.latent_size:
+            routed = self.from_latent(ops.moe(self.to_latent(x), self.experts, routing))
+        else:
+            routed = ops.moe(x, self.experts, routing)
+        return ops.add(routed, self.shared_expert(x, state, batch))
 
 
-class PlainAttention:
-    kind: BlockKind = "attention"
-
-    def __init__(self, at: str, parts: Parts) -> None:
-        self.attention = Attention(at, parts, AttentionStyle())
-
-    @staticmethod
-    def cost(config: Config) -> Cost:
-        return Attention.cost(config, AttentionStyle(), rotary=False)
-
-    def __call__(self, x: Tensor, state: ModelState, batch: Batch) -> Tensor:
-        return self.attention(x, state, batch)
+def _parse_attention(config: Config) -> AttentionConfig:
+    return AttentionConfig.parse(config, rotary=None)
 
 
-# Lightning's config, newer transformers and older pattern strings each have their own names.
-_MIXERS: dict[str, type[Mamba | Moe | Mlp | PlainAttention]] = {
-    **dict.fromkeys(("mamba", "linear_attention", "M"), Mamba),
-    **dict.fromkeys(("moe", "E"), Moe),
-    **dict.fromkeys(("mlp", "-"), Mlp),
-    **dict.fromkeys(("attention", "full_attention", "*"), PlainAttention),
+# Lightning's config, newer transformers and older pattern strings each have their own names for the blocks.
+_MIXER_PARSERS: dict[str, Callable[[Config], MixerConfig]] = {
+    **dict.fromkeys(("mamba", "linear_attention", "M"), MambaConfig.parse),
+    **dict.fromkeys(("moe", "E"), MoeConfig.parse),
+    **dict.fromkeys(("mlp", "-"), MlpConfig.parse),
+    **dict.fromkeys(("attention", "full_attention", "*"), _parse_attention),
 }
+_MTP_NAMES = MtpNames(
+    token_norm="mtp.layers.0.enorm",
+    hidden_norm="mtp.layers.0.hnorm",
+    projection="mtp.layers.0.eh_proj",
+    attention_norm="mtp.layers.0.norm",
+    attention="mtp.layers.0.mixer",
+    mlp_norm="mtp.layers.1.norm",
+    mlp="mtp.layers.1.mixer",
+    final_norm="mtp.layers.1.final_layernorm",
+)
 
 
-def _block_kinds(config: Config) -> list[str]:
+def _parse_blocks(config: Config) -> tuple[MixerConfig, ...]:
     key = "hybrid_override_pattern" if config.get("hybrid_override_pattern") else "layers_block_type"
     kinds = config.get(key)
     if not kinds or not isinstance(kinds, list | str):
         raise config.refuse(key, "which is not a list of blocks")
+    if len(kinds) > MAX_LAYERS:
+        raise config.refuse(key, f"which is above the limit of {MAX_LAYERS:,} blocks")
     for kind in kinds:
-        if str(kind) not in _MIXERS:
+        if str(kind) not in _MIXER_PARSERS:
             raise config.refuse(key, f"and Leyden does not run blocks of the kind {kind!r}")
-    return list(kinds)
+    mixer_of = {kind: _MIXER_PARSERS[kind](config) for kind in dict.fromkeys(kinds)}
+    return tuple(mixer_of[kind] for kind in kinds)
 
 
-def shape(config: Config) -> Shape:
-    return stack_shape(config, [_MIXERS[kind].cost(config) for kind in _block_kinds(config)], predictor=True)
+def _parse_mtp(config: Config) -> MtpConfig | UnusableMtp:
+    try:
+        return MtpConfig(_parse_attention(config), MoeConfig.parse(config))
+    except CheckpointError as error:  # a dense model's config need not describe experts
+        return UnusableMtp(str(error))
+
+
+@dataclass(frozen=True)
+class NemotronHConfig(ModelConfig):
+    blocks: tuple[MixerConfig, ...]
+    mtp: MtpConfig | UnusableMtp
+
+    @classmethod
+    def parse(cls, config: Config) -> Self:
+        return cls(
+            blocks=_parse_blocks(config),
+            vocab_size=config.size("vocab_size"),
+            hidden_size=config.size("hidden_size"),
+            max_context=config.size("max_position_embeddings"),
+            norm_eps=config.number("layer_norm_epsilon", 1e-5),
+            tied_head=config.flag("tie_word_embeddings", False),
+            mtp=_parse_mtp(config),
+        )
+
+    @property
+    def mixers(self) -> tuple[MixerConfig, ...]:
+        return self.blocks
+
+    def build(self, weights: WeightSource, ops: Backend) -> "NemotronH":
+        return NemotronH(self, weights, ops)
 
 
 class NemotronH(Decoder):
-    def __init__(self, config: Config, weights: Weights, ops: Backend) -> None:
-        parts = Parts(config, weights, ops, StateLayout(), config.number("layer_norm_epsilon", 1e-5))
-        blocks = [
-            (
-                RmsNorm(f"backbone.layers.{n}.norm", parts.hidden, parts),
-                _MIXERS[kind](f"backbone.layers.{n}.mixer", parts),
-            )
-            for n, kind in enumerate(_block_kinds(config))
-        ]
-        tied = config.flag("tie_word_embeddings", False)
-        super().__init__(parts, "backbone.embeddings", blocks, "backbone.norm_f", tied)
+    def __init__(self, config: NemotronHConfig, weights: WeightSource, ops: Backend) -> None:
+        self.config = config
+        builder = Builder(weights, ops, config.hidden_size, config.norm_eps)
+        blocks = []
+        for index, mixer in enumerate(config.blocks):
+            name = f"backbone.layers.{index}"
+            norm = RmsNorm(f"{name}.norm", config.hidden_size, builder)
+            blocks.append(Block(norm, mixer.build(f"{name}.mixer", builder)))
+        super().__init__(config, builder, blocks, embeddings_name="backbone.embeddings", norm_name="backbone.norm_f")
 
     def load_predictor(self) -> Mtp | None:
-        if f"{_MTP.token_norm}.weight" not in self.parts.weights:
+        if f"{_MTP_NAMES.token_norm}.weight" not in self.builder.weights:
             return None
-        mixer = Attention("mtp.layers.0.mixer", self.parts, AttentionStyle(), skip=1)
-        return Mtp(self, _MTP, mixer, Moe("mtp.layers.1.mixer", self.parts))
+        return Mtp(self, self.config.mtp, _MTP_NAMES)

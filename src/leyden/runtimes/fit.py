@@ -1,15 +1,19 @@
 """Whether a model fits, from its config and its files' sizes. What cannot be computed is named, never guessed."""
 
-from contextlib import suppress
+from bisect import bisect_left
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
+from leyden.backends.cpu.dry_run import CpuDryRun
 from leyden.checkpoint.config import Config
 from leyden.checkpoint.sizes import Sizes
 from leyden.errors import CheckpointError, LeydenError
-from leyden.models import memory, shape_of
-from leyden.models.memory import Shape
+from leyden.models import architecture_for_sizing, memory
+from leyden.models.config import ModelConfig
+from leyden.models.footprint import Footprint, StateShape
 from leyden.runtimes.devices import Device
 
+STEP_TOKENS = 1024  # the most in a step of Leyden's engine, by default
 _LEAST_CONTEXT = 64
 
 
@@ -54,85 +58,181 @@ class Fit:
     unknown: list[str] = field(default_factory=list)
 
 
-def _at(shape: Shape | None, sizes: Sizes, device: Device, demand: Demand, context: int | None) -> Fit:
-    own, drafts, streams = demand.runtime == "leyden", demand.mtp and bool(sizes.drafter), demand.concurrency
-    kv = recurrent = workspace = None
-    drafter, unknown = demand.draft_bytes, []
-    if shape and context:
-        layer = streams * (
-            memory.layer_kv_bytes(shape, context, demand.narrow_kv)
-            if own
-            else context * shape.kv_values * (1 if demand.narrow_kv else 2)
+@dataclass(frozen=True)
+class _Needs:
+    """Bytes for one copy of the server, besides weights. None is unknown."""
+
+    kv: int | None = None
+    recurrent: int | None = None
+    mtp_state: int = 0
+    workspace: int | None = None
+    grammar: int = 0
+
+
+class _Sizer(Protocol):
+    max_context: int
+
+    def needs(self, context: int) -> _Needs: ...
+
+
+class _LeydenSizer:
+    """By the footprint that the engine itself budgets with."""
+
+    def __init__(self, config: ModelConfig, sizes: Sizes, demand: Demand) -> None:
+        self.max_context = config.max_context
+        self._streams = demand.concurrency
+        dry_run = CpuDryRun(demand.narrow_kv)
+        self._footprint = Footprint.of(config, sizes, dry_run, with_predictor=_uses_mtp(sizes, demand))
+
+    def needs(self, context: int) -> _Needs:
+        footprint, streams = self._footprint, self._streams
+        main = footprint.layout_without_predictor
+        mtp_state = memory.sequence_bytes(footprint.layout, context) - memory.sequence_bytes(main, context)
+        return _Needs(
+            kv=streams * memory.kv_bytes(main, context),
+            recurrent=streams * main.slot_bytes,
+            mtp_state=streams * mtp_state,
+            workspace=footprint.workspace_bytes(step_tokens=min(streams * context, STEP_TOKENS)),
+            grammar=footprint.grammar_bytes,
         )
-        layer *= max(1, demand.devices // max(1, shape.kv_heads))  # with more devices than heads, each keeps a copy
-        kv = shape.kv_layers * layer
-        recurrent = streams * (
-            (4 if own else 2) * shape.conv_values + (2 if demand.narrow_state else 4) * shape.state_values
+
+
+class _OtherRuntimeSizer:
+    """By the values of state, in the types that other runtimes keep them in."""
+
+    def __init__(self, config: ModelConfig, sizes: Sizes, demand: Demand) -> None:
+        self.max_context = config.max_context
+        self._shape = StateShape.of(config)
+        self._demand = demand
+        self._mtp_layers = 1 if _uses_mtp(sizes, demand) else 0
+
+    def needs(self, context: int) -> _Needs:
+        shape, demand = self._shape, self._demand
+        kv_value_bytes = 1 if demand.narrow_kv else 2
+        state_value_bytes = 2 if demand.narrow_state else 4
+        kv_copies = max(1, demand.devices // max(1, shape.kv_heads))  # with more devices than heads, each keeps one
+        layer_kv = demand.concurrency * context * shape.kv_values * kv_value_bytes * kv_copies
+        return _Needs(
+            kv=shape.kv_layers * layer_kv,
+            recurrent=demand.concurrency * (2 * shape.conv_values + state_value_bytes * shape.state_values),
+            mtp_state=self._mtp_layers * layer_kv,
         )
-        if drafts:
-            drafter = (drafter or 0) + layer + streams * 4 * shape.hidden * own
-        workspace = memory.workspace_bytes(shape, sizes, streams * context) if own else None
-    else:
+
+
+def _uses_mtp(sizes: Sizes, demand: Demand) -> bool:
+    return demand.mtp and sizes.drafter > 0
+
+
+def _sizer(config: Config | None, sizes: Sizes, demand: Demand) -> _Sizer | None:
+    if config is None:
+        return None
+    try:
+        kind = _LeydenSizer if demand.runtime == "leyden" else _OtherRuntimeSizer
+        return kind(architecture_for_sizing(config), sizes, demand)
+    except CheckpointError:  # another runtime may know it
+        return None
+
+
+def _unknowns(needs: _Needs, demand: Demand) -> list[str]:
+    unknown = []
+    if needs.kv is None:
         unknown.append("the state of sequences, since there is no config of a known architecture")
-    if demand.draft_bytes != 0:
-        unknown.append("the drafter's state" + (" and weights" if demand.draft_bytes is None else ""))
-    if not own:
+    if demand.draft_bytes is None:
+        unknown.append("the drafter's state and weights")
+    elif demand.draft_bytes:
+        unknown.append("the drafter's state")
+    if demand.runtime != "leyden":
         unknown.append(f"{demand.runtime}'s workspace, the states that its cache keeps, and its peak while it starts")
-    unused, private = 0 if drafts else sizes.drafter, sum(filter(None, (kv, recurrent, drafter, workspace)))
-    weights = (sizes.weights - unused) * (1 if own else demand.copies)  # Leyden's copies map the same files
-    grammar = memory.grammar_bytes(shape) if shape and own else 0
-    total, room = weights + (private + grammar) * demand.copies, device.memory_bytes * demand.devices
+    return unknown
+
+
+def _add_up(needs: _Needs, context: int | None, sizes: Sizes, device: Device, demand: Demand) -> Fit:
+    drafter = demand.draft_bytes
+    if needs.mtp_state:
+        drafter = (drafter or 0) + needs.mtp_state
+    private = sum(part or 0 for part in (needs.kv, needs.recurrent, drafter, needs.workspace))
+    unused_weights = 0 if _uses_mtp(sizes, demand) else sizes.drafter
+    copies_of_weights = 1 if demand.runtime == "leyden" else demand.copies  # Leyden's copies map the same files
+    total = (sizes.weights - unused_weights) * copies_of_weights + (private + needs.grammar) * demand.copies
+    room = device.memory_bytes * demand.devices
     return Fit(
-        demand.runtime, device.name, room, context, streams, sizes.weights, unused, kv, recurrent, drafter, workspace,
-        private if workspace else None, grammar, total, total <= room, unknown=unknown,
-    )  # fmt: skip
+        runtime=demand.runtime,
+        device=device.name,
+        memory_bytes=room,
+        context=context,
+        concurrency=demand.concurrency,
+        weights_bytes=sizes.weights,
+        unused_weights_bytes=unused_weights,
+        kv_bytes=needs.kv,
+        recurrent_bytes=needs.recurrent,
+        drafter_bytes=drafter,
+        workspace_bytes=needs.workspace,
+        private_bytes=None if needs.workspace is None else private,
+        grammar_bytes=needs.grammar,
+        total_bytes=total,
+        fits=total <= room,
+        decode_ceiling_tps=_decode_ceiling(sizes, device, demand),
+        unknown=_unknowns(needs, demand),
+    )
+
+
+def _decode_ceiling(sizes: Sizes, device: Device, demand: Demand) -> float | None:
+    if not device.bandwidth or not sizes.a_token:
+        return None
+    return device.bandwidth * demand.devices / sizes.a_token
 
 
 def fit(config: Config | None, sizes: Sizes, device: Device, demand: Demand) -> Fit:
-    shape = largest = None
-    with suppress(CheckpointError):  # another runtime may know it
-        shape = shape_of(config) if config else None
-    if shape:
-        if demand.context and demand.context > shape.max_context:
-            raise LeydenError(
-                f"The context can be at most this model's {shape.max_context:,} tokens, not {demand.context:,}."
-            )
-        largest, beyond = 0, shape.max_context + 1
-        while beyond - largest > 1:
-            middle = (largest + beyond) // 2
-            largest, beyond = (middle, beyond) if _at(shape, sizes, device, demand, middle).fits else (largest, middle)
-    context = demand.context or (max(largest or 0, min(_LEAST_CONTEXT, shape.max_context)) if shape else None)
+    sizer = _sizer(config, sizes, demand)
+    if sizer is None:
+        return _add_up(_Needs(), demand.context or None, sizes, device, demand)
+    if demand.context and demand.context > sizer.max_context:
+        raise LeydenError(
+            f"The context can be at most this model's {sizer.max_context:,} tokens, not {demand.context:,}."
+        )
 
-    ceiling = device.bandwidth * demand.devices / sizes.a_token if device.bandwidth and sizes.a_token else None
-    return replace(
-        _at(shape, sizes, device, demand, context or None), largest_context=largest, decode_ceiling_tps=ceiling
-    )
+    def at(context: int) -> Fit:
+        return _add_up(sizer.needs(context), context, sizes, device, demand)
+
+    # The contexts that fit come first, so their count is the largest of them.
+    largest = bisect_left(range(1, sizer.max_context + 1), True, key=lambda context: not at(context).fits)
+    least = min(_LEAST_CONTEXT, sizer.max_context)
+    return replace(at(demand.context or max(largest, least)), largest_context=largest)
 
 
 def advice(config: Config | None, sizes: Sizes, device: Device, demand: Demand) -> list[str]:
     """The changes that would each make it fit."""
-    found, changes = fit(config, sizes, device, demand), []
-    if found.largest_context and found.largest_context >= _LEAST_CONTEXT:
-        changes.append(f"--max-model-len {found.largest_context}")
-    narrow = "int8" if demand.runtime in ("leyden", "llama.cpp") else "fp8"
-    for change, flag in (
-        (replace(demand, mtp=False, draft_bytes=0), "--speculate off"),
-        (replace(demand, narrow_kv=True), f"--kv-cache-dtype {narrow}"),
-        (replace(demand, concurrency=1), "a concurrency of 1"),
-        (replace(demand, copies=1), "one replica"),
-        (replace(demand, devices=2 * demand.devices) if not device.unified else demand, f"--tp {2 * demand.devices}"),
-    ):
-        changes += [flag] if fit(config, sizes, device, change).fits else []
+    narrow_type = "int8" if demand.runtime in ("leyden", "llama.cpp") else "fp8"
+    candidates = {
+        "--speculate off": replace(demand, mtp=False, draft_bytes=0),
+        f"--kv-cache-dtype {narrow_type}": replace(demand, narrow_kv=True),
+        "a concurrency of 1": replace(demand, concurrency=1),
+        "one replica": replace(demand, copies=1),
+    }
+    if not device.unified:
+        candidates[f"--tp {2 * demand.devices}"] = replace(demand, devices=2 * demand.devices)
+    changes = [change for change, changed in candidates.items() if fit(config, sizes, device, changed).fits]
+
+    largest = fit(config, sizes, device, demand).largest_context
+    if largest and largest >= _LEAST_CONTEXT:
+        changes.insert(0, f"--max-model-len {largest}")
     return changes
 
 
+def _place(device: Device, count: int) -> str:
+    if device.id == "cpu":
+        return "this machine"
+    return device.name if count == 1 else f"{count} x {device.name}"
+
+
 def require_fit(name: str, config: Config | None, sizes: Sizes, device: Device, demand: Demand) -> Fit:
-    if (found := fit(config, sizes, device, demand)).fits:
+    found = fit(config, sizes, device, demand)
+    if found.fits:
         return found
-    where = "this machine" if device.id == "cpu" else f"{demand.devices} x {device.name}".removeprefix("1 x ")
     changes = advice(config, sizes, device, demand)
     remedy = f"It would fit with {', or with '.join(changes)}" if changes else "Choose a smaller or a quantised model"
+    weights = found.weights_bytes - found.unused_weights_bytes
     raise LeydenError(
-        f"{name} needs {gib(found.total_bytes)}, {gib(found.weights_bytes - found.unused_weights_bytes)} of it for "
-        f"weights, and {where} has {gib(found.memory_bytes)}. {remedy}. --force tries anyway."
+        f"{name} needs {gib(found.total_bytes)}, {gib(weights)} of it for weights, "
+        f"and {_place(device, demand.devices)} has {gib(found.memory_bytes)}. {remedy}. --force tries anyway."
     )

@@ -1,0 +1,1 @@
+"""Small models that guess the next tokens for the main one to check."""

@@ -1,0 +1,90 @@
+"""The memory that a model needs besides its weights, known before any of them is read."""
+
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Self
+
+from leyden.backends.base import Segment
+from leyden.backends.workspace import DryRun, StandInWeights, Workspace
+from leyden.checkpoint.sizes import Sizes
+from leyden.models.base import ModelState, StateLayout
+from leyden.models.config import ModelConfig
+from leyden.models.layers.attention import AttentionConfig
+from leyden.models.layers.base import RecurrentConfig
+
+# Measured on idle processes.
+_PROCESS_BYTES = 84 << 20  # the server's and the engine's Python, with its modules
+_BYTES_PER_TENSOR = 1300  # its objects
+_TOKENIZER_BYTES_PER_ID = 360
+_TOKENIZER_PEAK_BYTES_PER_ID = 1800  # while one is parsed
+_BYTES_PER_PAGE_TABLE_BYTE = 512  # 8 bytes map a page of 4 KiB
+
+
+@dataclass(frozen=True)
+class StateShape:
+    """The values that one sequence keeps, whichever runtime holds them and in whatever type."""
+
+    kv_layers: int
+    kv_heads: int
+    head_dim: int
+    conv_values: int  # in all layers
+    state_values: int  # of the recurrences, in all layers
+
+    @classmethod
+    def of(cls, config: ModelConfig) -> Self:
+        attentions = [mixer for mixer in config.mixers if isinstance(mixer, AttentionConfig)]
+        recurrences = [mixer for mixer in config.mixers if isinstance(mixer, RecurrentConfig)]
+        return cls(
+            kv_layers=len(attentions),
+            kv_heads=attentions[0].kv_heads if attentions else 0,
+            head_dim=attentions[0].head_dim if attentions else 0,
+            conv_values=sum(mixer.conv_values for mixer in recurrences),
+            state_values=sum(mixer.state_values for mixer in recurrences),
+        )
+
+    @property
+    def kv_values(self) -> int:
+        """For one token in one layer."""
+        return 2 * self.kv_heads * self.head_dim
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What a model takes in Leyden's own engine. The engine's budget and `leyden fit` both come from here."""
+
+    layout: StateLayout  # of all state, the predictor's too
+    layout_without_predictor: StateLayout
+    workspace: Workspace
+    idle_bytes: int
+    # The peak while the engine loads its own tokenizer, for the first request with tools or a schema.
+    # It also covers the server's peak as it loads its own, which is over before the first step.
+    grammar_bytes: int
+
+    @classmethod
+    def of(cls, config: ModelConfig, sizes: Sizes, dry_run: DryRun, *, with_predictor: bool) -> Self:
+        """Builds the model over stand-in weights, and lets the back end watch it compute one token."""
+        ops = dry_run.ops
+        model = config.build(StandInWeights(), ops)
+        layout_without_predictor = deepcopy(model.layout)
+        predictor = model.load_predictor() if with_predictor else None
+
+        state = ModelState(ops.store(1, model.layout.page_parts), ops.store(1, model.layout.slot_parts))
+        tokens = [0]
+        batch = ops.batch([Segment(count=1, position=0, slot=0, pages=[0])])
+        workspace = dry_run.trace(
+            forward=lambda: model.forward(tokens, state, batch),
+            predictor=(lambda hidden: predictor.remember(tokens, hidden, state, batch)) if predictor else None,
+            head=model.logits,
+        )
+        idle_bytes = (
+            _PROCESS_BYTES
+            + _TOKENIZER_BYTES_PER_ID * config.vocab_size
+            + _BYTES_PER_TENSOR * sizes.tensors
+            + sizes.weights // _BYTES_PER_PAGE_TABLE_BYTE
+        )
+        grammar_bytes = _TOKENIZER_PEAK_BYTES_PER_ID * config.vocab_size
+        return cls(model.layout, layout_without_predictor, workspace, idle_bytes, grammar_bytes)
+
+    def workspace_bytes(self, step_tokens: int) -> int:
+        """All that Leyden's processes take besides weights, state and grammars, with steps of up to that size."""
+        return self.idle_bytes + self.workspace.bytes_for(step_tokens)
