@@ -29,10 +29,10 @@ class GenerationDefaults:
     @classmethod
     def read(cls, model: Path) -> Self:
         if gguf := gguf_file(model):
-            metadata, stop_ids = read_header(gguf).metadata, Vocabulary(read_header(gguf)).stop_ids()
-            generation = Config(
-                {ours: metadata.get(f"general.sampling.{key}") for ours, key in _IN_A_GGUF.items()}, gguf
-            )
+            header = read_header(gguf)
+            stop_ids = Vocabulary(header).stop_ids()
+            sampling = {ours: header.metadata.get(f"general.sampling.{theirs}") for ours, theirs in _IN_A_GGUF.items()}
+            generation = Config(sampling, gguf)
         else:
             generation = Config.read(model / "generation_config.json", optional=True)
             config = Config.read(model / "config.json")

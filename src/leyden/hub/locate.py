@@ -9,13 +9,12 @@ from pathlib import Path
 
 from leyden.checkpoint import sizes
 from leyden.checkpoint.config import Config
-from leyden.checkpoint.gguf.discovery import gguf_file, named_like
+from leyden.checkpoint.gguf.discovery import gguf_file, part_paths
 from leyden.checkpoint.gguf.model import Gguf
 from leyden.checkpoint.sizes import Sizes
 from leyden.errors import CheckpointError
 from leyden.hub import manifest as hub
-from leyden.hub import remote_gguf as remote
-from leyden.hub import remote_safetensors
+from leyden.hub import remote_gguf, remote_safetensors
 from leyden.hub.download import Download
 from leyden.hub.receipts import Advance, Receipt, adopt, receipt_of, receipts, repository_folder
 from leyden.hub.sources import Source, pins
@@ -53,11 +52,13 @@ class Reference:
     def of(cls, model: str | Path) -> "Reference":
         try:
             path = Path(model).expanduser()
-            exists, is_folder = path.exists() and model != "", path.is_dir()
+            exists = path.exists() and model != ""
+            is_folder = path.is_dir()
         except (OSError, RuntimeError) as error:
             raise CheckpointError(f"{model} cannot be read: {error}.") from None
-        if str(model) in pins() and isinstance(model, str) and not (is_folder and (path / "config.json").exists()):
-            exists = False
+        is_short_name = isinstance(model, str) and model in pins()
+        if is_short_name and not (is_folder and (path / "config.json").exists()):
+            exists = False  # only a checkpoint of that name overrules it
         if exists and not is_folder and path.suffix != ".gguf":
             raise CheckpointError(
                 f"{path} is a file; name the folder that holds config.json and the weights, or a GGUF."
@@ -66,7 +67,9 @@ class Reference:
             raise CheckpointError(f"{path} is missing.")
         if not exists and isinstance(model, Path):
             raise CheckpointError(f"{model} is neither a folder nor a hub name of the form owner/model.")
-        return cls(str(model), gguf_file(path) or path) if exists else cls(str(model), source=Source.parse(str(model)))
+        if exists:
+            return cls(str(model), path=gguf_file(path) or path)
+        return cls(str(model), source=Source.parse(str(model)))
 
     @property
     def gguf(self) -> bool:
@@ -76,7 +79,8 @@ class Reference:
     def receipt(self) -> Receipt | None:
         """If it is in the cache. The hub is asked only about what is not: `pull` brings a newer revision."""
         if self.source:
-            return found if (found := receipt_of(self.source)) and not found.adopted else None
+            found = receipt_of(self.source)
+            return found if found and not found.adopted else None
         path = Path(self.path or "").absolute()
         root = next((folder.parent for folder in path.parents if folder.name == "snapshots"), None)
         return next((receipt for receipt in receipts(root) if receipt.model == path), None) if root else None
@@ -89,15 +93,20 @@ class Reference:
         try:
             return hub.manifest(self.source)
         except hub.OutOfReachError:
-            if not (found := receipt_of(self.source) or adopt(self.source)):
+            found = receipt_of(self.source) or adopt(self.source)
+            if not found:
                 raise
             self.receipt = found
             return found.manifest
 
+    def _only_on_the_hub(self) -> bool:
+        # The manifest comes first: where the hub is out of reach, asking for it may find a receipt in the cache.
+        return bool(self.source and self.manifest and not self.receipt)
+
     @cached_property
     def _headers(self) -> Gguf:
-        if self.source and self.manifest and not self.receipt:
-            return remote.on_the_hub(self.manifest)
+        if self._only_on_the_hub():
+            return remote_gguf.on_the_hub(self.manifest)
         return Gguf.read(self.fetch())
 
     @cached_property
@@ -113,10 +122,11 @@ class Reference:
             except CheckpointError:  # another runtime may know it
                 if not self.path:
                     return None, Sizes(Receipt(self.manifest).bytes)
-                return None, Sizes(sum(path.stat().st_size for path in named_like(self.path) if path.exists()))
-        if self.source and self.manifest and not self.receipt:
+                return None, Sizes(sum(path.stat().st_size for path in part_paths(self.path) if path.exists()))
+        if self._only_on_the_hub():
             return remote_safetensors.config_and_sizes(self.manifest)
-        config = Config.read((folder := self.fetch()) / "config.json")
+        folder = self.fetch()
+        config = Config.read(folder / "config.json")
         return config, sizes.on_disk(folder, config)
 
     @property
@@ -153,7 +163,7 @@ class Reference:
         return 0 if not self.source or self.receipt else Download(self.manifest).missing_bytes()
 
     def fetch(self) -> Path:
-        if self.source and self.manifest and not self.receipt:
+        if self._only_on_the_hub():
             self.receipt = pull(self.manifest)
         if self.receipt:
             self.receipt.require_intact()

@@ -22,6 +22,7 @@ _NEEDED = (
 )  # fmt: skip
 _OLDER_TOKENIZERS = ("tokenizer.model", "vocab.json", "merges.txt")
 _QUANT = re.compile(r"[-.]((?:UD-)?(?:I?Q\d\w*|B?F16|F32|[MN][XV]FP4\w*))(?:-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
+_HASH = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
 _SAFE_PATH = re.compile(r"\w[\w.+ -]*(/\w[\w.+ -]*)*")
 
 
@@ -86,34 +87,45 @@ def quant_of(path: str) -> str | None:
 
 
 def shards_of(index: dict[str, Any]) -> list[str]:
-    where = index.get("weight_map")
-    return (
-        sorted({str(name) for name in where.values() if str(name).endswith(".safetensors")})
-        if isinstance(where, dict)
-        else []
-    )
+    weight_map = index.get("weight_map")
+    if not isinstance(weight_map, dict):
+        return []
+    return sorted({str(name) for name in weight_map.values() if str(name).endswith(".safetensors")})
 
 
 def needed(source: Source, paths: list[str], shards: Sequence[str] = ()) -> list[str]:
-    quants = sorted(set(filter(None, map(quant_of, paths))))
-    if source.quant:
-        name = next((name for name in (source.quant, f"UD-{source.quant}") if name in quants), None)
-        if not name:
-            raise CheckpointError(
-                f"{source.repository} has no GGUF in {source.quant}; it has {', '.join(quants) or 'none'}."
-            )
-        parts = [path for path in paths if quant_of(path) == name]
-        first = PurePosixPath(min(parts))
-        beside = [
-            path for path in map(PurePosixPath, filter(is_predictor, paths)) if path.parent in predictor_folders(first)
-        ]
-        return parts + [str(path) for path in nearest_first(beside, first)[:1]]
-    patterns = _NEEDED + (() if "tokenizer.json" in paths else _OLDER_TOKENIZERS)
-    chosen = [path for path in paths if path in shards or ("/" not in path and any(fnmatch(path, p) for p in patterns))]
+    """Those of a repository's `paths` that make up the model. `shards` are the files that its index names."""
+    return _needed_for_a_gguf(source, paths) if source.quant else _needed_for_safetensors(source, paths, shards)
+
+
+def _quants_among(paths: list[str]) -> list[str]:
+    return sorted({quant for quant in map(quant_of, paths) if quant})
+
+
+def _needed_for_a_gguf(source: Source, paths: list[str]) -> list[str]:
+    quants = _quants_among(paths)
+    quant = source.quant if source.quant in quants else f"UD-{source.quant}"
+    if quant not in quants:
+        available = ", ".join(quants) or "none"
+        raise CheckpointError(f"{source.repository} has no GGUF in {source.quant}; it has {available}.")
+    parts = [path for path in paths if quant_of(path) == quant]
+    first = PurePosixPath(min(parts))
+    predictors = [PurePosixPath(path) for path in paths if is_predictor(path)]
+    beside = [path for path in predictors if path.parent in predictor_folders(first)]
+    return [*parts, str(nearest_first(beside, first)[0])] if beside else parts
+
+
+def _needed_for_safetensors(source: Source, paths: list[str], shards: Sequence[str]) -> list[str]:
+    patterns = _NEEDED if "tokenizer.json" in paths else _NEEDED + _OLDER_TOKENIZERS
+
+    def is_needed(path: str) -> bool:
+        return path in shards or ("/" not in path and any(fnmatch(path, pattern) for pattern in patterns))
+
+    chosen = list(filter(is_needed, paths))
     if not any(path.endswith(".safetensors") for path in chosen):
-        advice = (
-            f"; name one of its GGUFs ({', '.join(quants)}), as in {source.repository}:{quants[0]}" if quants else ""
-        )
+        advice = ""
+        if quants := _quants_among(paths):
+            advice = f"; name one of its GGUFs ({', '.join(quants)}), as in {source.repository}:{quants[0]}"
         raise CheckpointError(f"{source.repository} has no weights in safetensors{advice}.")
     if "config.json" not in chosen:
         raise CheckpointError(f"{source.repository} has no config.json.")
@@ -121,35 +133,47 @@ def needed(source: Source, paths: list[str], shards: Sequence[str] = ()) -> list
 
 
 def manifest(source: Source) -> Manifest:
-    """Where a pin lists files, it has the last word on their sizes and hashes."""
     from huggingface_hub import HfApi, RepoFile
 
     with speaking_to_the_hub(source):
         info = HfApi().model_info(source.repository, revision=source.revision, timeout=30)
-        commit, card = str(info.sha), info.card_data
+        commit = str(info.sha)
         tree = HfApi().list_repo_tree(source.repository, revision=commit, recursive=True)
         listed = {file.path: file for file in tree if isinstance(file, RepoFile)}
         indexed = INDEX in listed and not source.quant
         index = b"".join(read_from(source, commit, INDEX, 0)) if indexed else b"{}"
-    entries = {}
-    for path in needed(source, list(listed), shards_of(parse_object(index, f"{INDEX} of {source}"))):
-        sha256 = lfs.sha256 if (lfs := listed[path].lfs) else None
-        entries[path] = Entry(path, listed[path].size, sha256 or listed[path].blob_id, sha256)
-    names = [commit, *(entry.blob for entry in entries.values())]
-    if not all(re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", name) for name in names) or not all(
-        map(_SAFE_PATH.fullmatch, entries)
-    ):
+    shards = shards_of(parse_object(index, f"{INDEX} of {source}"))
+    entries = []
+    for path in needed(source, list(listed), shards):
+        file = listed[path]
+        sha256 = file.lfs.sha256 if file.lfs else None
+        entries.append(Entry(path, file.size, sha256 or file.blob_id, sha256))
+
+    # Each of these becomes a part of a path in the cache.
+    safe = _HASH.fullmatch(commit) and all(_HASH.fullmatch(e.blob) and _SAFE_PATH.fullmatch(e.path) for e in entries)
+    if not safe:
         raise CheckpointError(f"The hub's listing of {source} is malformed.")
     if re.fullmatch("[0-9a-f]{40}", source.revision) and commit != source.revision:
         raise CheckpointError(f"The hub gave revision {commit} of {source.repository}, not {source.revision}.")
-    pinned: dict[str, Any] = source.pin.get("files", {})
-    for path, (size, sha256) in pinned.items():
-        if path not in entries or entries[path].bytes != size or entries[path].sha256 not in (None, sha256):
-            raise CheckpointError(f"The hub's {path} of {source} is not the one that is pinned.")
-        entries[path] = replace(entries[path], sha256=sha256)
+
+    card = info.card_data
     stated = card and (card.get("license_name") or card.get("license"))
-    chosen = [entry for entry in entries.values() if not pinned or entry.path in pinned or entry.path == "LICENSE"]
-    return Manifest(source, commit, chosen, source.pin.get("licence") or (str(stated) if stated else None))
+    licence = source.pin.get("licence") or (str(stated) if stated else None)
+    return Manifest(source, commit, _held_to_the_pin(source, entries), licence)
+
+
+def _held_to_the_pin(source: Source, entries: list[Entry]) -> list[Entry]:
+    """Where a pin lists files, it has the last word on which they are, and on their sizes and hashes."""
+    pinned: dict[str, Any] = source.pin.get("files", {})
+    if not pinned:
+        return entries
+    by_path = {entry.path: entry for entry in entries}
+    for path, (size, sha256) in pinned.items():
+        entry = by_path.get(path)
+        if entry is None or entry.bytes != size or entry.sha256 not in (None, sha256):
+            raise CheckpointError(f"The hub's {path} of {source} is not the one that is pinned.")
+        by_path[path] = replace(entry, sha256=sha256)
+    return [entry for path, entry in by_path.items() if path in pinned or path == "LICENSE"]
 
 
 def read_from(source: Source, commit: str, path: str, start: int, stop: int | None = None) -> Iterator[bytes]:
@@ -158,8 +182,10 @@ def read_from(source: Source, commit: str, path: str, start: int, stop: int | No
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
     headers = build_hf_headers() | {"Accept-Encoding": "identity"}
-    headers |= {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"} if start or stop else {}
-    url, timeout = hf_hub_url(source.repository, path, revision=commit), constants.HF_HUB_DOWNLOAD_TIMEOUT
+    if start or stop:
+        headers["Range"] = f"bytes={start}-" if stop is None else f"bytes={start}-{stop - 1}"
+    url = hf_hub_url(source.repository, path, revision=commit)
+    timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
     with get_session().stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as response:
         hf_raise_for_status(response)
         position = start if response.status_code == 206 else 0  # some mirrors ignore a range

@@ -17,6 +17,8 @@ from leyden.hub.manifest import Entry, Manifest, needed, shards_of
 from leyden.hub.sources import Source
 
 VERSION = 1
+_SHORTEST_COMMIT = 7  # characters of an abbreviated one
+_NUMBERED = re.compile(r"-of-(\d{5})\.(gguf|safetensors)$")
 Advance = Callable[[int], object]  # is told of each run of bytes
 
 
@@ -30,17 +32,27 @@ def repository_folder(repository: str) -> Path:
     return cache_folder() / f"models--{repository.replace('/', '--')}"
 
 
+def no_progress(count: int) -> None:
+    """The `Advance` for when nobody watches."""
+
+
 def sha256_if_right(path: Path, entry: Entry, advance: Advance) -> str | None:
-    sha256, git = hashlib.sha256(), hashlib.sha1(b"blob %d\0" % entry.bytes)
-    with suppress(OSError), path.open("rb") as file:
-        if os.fstat(file.fileno()).st_size == entry.bytes:
+    """An entry whose SHA-256 is not known is checked by git's hash of it."""
+    sha256 = hashlib.sha256()
+    git = hashlib.sha1(b"blob %d\0" % entry.bytes)
+    try:
+        with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size != entry.bytes:
+                return None
             while data := file.read(8 << 20):
-                for digest in (sha256,) if entry.sha256 else (sha256, git):
-                    digest.update(data)
+                sha256.update(data)
+                if not entry.sha256:
+                    git.update(data)
                 advance(len(data))
-            right = sha256.hexdigest() == entry.sha256 if entry.sha256 else git.hexdigest() == entry.blob
-            return sha256.hexdigest() if right else None
-    return None
+    except OSError:
+        return None
+    right = sha256.hexdigest() == entry.sha256 if entry.sha256 else git.hexdigest() == entry.blob
+    return sha256.hexdigest() if right else None
 
 
 def stamp(path: Path) -> list[int] | None:
@@ -83,15 +95,17 @@ class Receipt:
         with suppress(LeydenError):  # a cache may be read-only; it is then hashed at each start
             write_whole(path or self.path, json.dumps({"version": VERSION} | asdict(self), indent=1))
 
-    def damaged(self, every: bool, advance: Advance = int) -> list[str]:
+    def damaged(self, every: bool, advance: Advance = no_progress) -> list[str]:
         """Hashes `every` file, or only those whose size or time has changed."""
-        before, faults = dict(self.stamps), []
+        before = dict(self.stamps)
+        faults = []
         for entry in self.manifest.entries:
             now = stamp(self.folder / entry.path)
             if every or now is None or now != self.stamps.get(entry.path):
                 right = sha256_if_right(self.folder / entry.path, entry, advance)
                 self.stamps[entry.path] = now if right else None
-                faults += [] if right else [f"{entry.path} is {'altered' if now else 'missing'}"]
+                if not right:
+                    faults.append(f"{entry.path} is {'altered' if now else 'missing'}")
         if self.stamps != before and (not faults or self.path.exists()):
             self.save()
         return faults
@@ -126,25 +140,27 @@ def cached_commit(source: Source) -> str | None:
     root = repository_folder(source.repository)
     with suppress(OSError):
         return (root / "refs" / source.revision).read_text().strip()
-    begun = [
-        path.name
-        for path in root.glob("snapshots/*")
-        if len(source.revision) >= 7 and path.name.startswith(source.revision)
-    ]
-    return begun[0] if len(begun) == 1 else None
+    if len(source.revision) < _SHORTEST_COMMIT:
+        return None
+    commits = [path.name for path in root.glob("snapshots/*") if path.name.startswith(source.revision)]
+    return commits[0] if len(commits) == 1 else None
 
 
 def receipt_of(source: Source) -> Receipt | None:
-    wanted = (cached_commit(source), source.quant)
-    found = receipts(repository_folder(source.repository))
-    return next(
-        (receipt for receipt in found if (receipt.manifest.commit, receipt.manifest.source.quant) == wanted), None
-    )
+    commit = cached_commit(source)
+    for receipt in receipts(repository_folder(source.repository)):
+        if receipt.manifest.commit == commit and receipt.manifest.source.quant == source.quant:
+            return receipt
+    return None
 
 
 def adopt(source: Source) -> Receipt | None:
     """Without the hub, for what another program has downloaded: the cache names each file by its hash."""
-    folder = repository_folder(source.repository) / "snapshots" / (commit := cached_commit(source) or "none")
+    commit = cached_commit(source)
+    if not commit:
+        return None
+    root = repository_folder(source.repository)
+    folder = root / "snapshots" / commit
     links = {
         path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_symlink() and path.exists()
     }
@@ -153,16 +169,24 @@ def adopt(source: Source) -> Receipt | None:
         paths = needed(source, list(links), shards)
     except CheckpointError:
         return None
-    parts = [int(found[1]) for path in paths if (found := re.search(r"-of-(\d{5})\.(gguf|safetensors)$", path))]
-    wanted = [] if source.quant else [*shards, *source.pin.get("files", ())]
-    if (
-        not set(wanted) <= set(links)
-        or len(parts) < max(parts, default=0)
-        or any(folder.parents[1].glob(f"leyden/{commit}-*.unfinished"))
-    ):
+
+    pinned = source.pin.get("files", {})
+    lacks_a_listed_file = not source.quant and not all(path in links for path in (*shards, *pinned))
+    interrupted = any(root.glob(f"leyden/{commit}-*.unfinished"))
+    if lacks_a_listed_file or _lacks_a_numbered_file(paths) or interrupted:
         return None
+
     entries = []
     for path in paths:
-        blob, (_, pinned) = links[path].readlink().name, source.pin.get("files", {}).get(path, (0, None))
-        entries.append(Entry(path, links[path].stat().st_size, blob, pinned or (blob if len(blob) == 64 else None)))
+        blob = links[path].readlink().name
+        sha256 = blob if len(blob) == 64 else None
+        if path in pinned:
+            _, sha256 = pinned[path]
+        entries.append(Entry(path, links[path].stat().st_size, blob, sha256))
     return Receipt(Manifest(source, commit, entries, source.pin.get("licence")), adopted=True)
+
+
+def _lacks_a_numbered_file(paths: list[str]) -> bool:
+    """Whether names such as model-00001-of-00003.safetensors announce more files than there are."""
+    totals = [int(found[1]) for found in map(_NUMBERED.search, paths) if found]
+    return len(totals) < max(totals, default=0)

@@ -7,12 +7,14 @@ from leyden.checkpoint.gguf.header import CutShortError, Header, parse
 from leyden.checkpoint.gguf.model import Gguf
 from leyden.hub.manifest import Entry, Manifest, read_from, speaking_to_the_hub
 
-_FIRST_BYTES, _MOST_BYTES = 1 << 20, 1 << 27
+_FIRST_BYTES = 1 << 20
+_MOST_BYTES = 1 << 27
 
 
 def _header(manifest: Manifest, entry: Entry) -> Header:
     """Nothing gives a header's length, so twice as much is read until it is whole."""
-    start, wanted = b"", _FIRST_BYTES
+    start = b""
+    wanted = _FIRST_BYTES
     while True:
         with speaking_to_the_hub(manifest.source):
             stop = min(wanted, entry.bytes)

@@ -30,22 +30,23 @@ class Source:
     def parse(cls, name: str) -> "Source":
         """owner/model[:QUANT][@revision], or a short name."""
         found = _NAME.fullmatch(name.strip().removeprefix("https://huggingface.co/").rstrip("/"))
-        pin = pins().get(found[1].lower()) if found else None
-        if not found or not (pin or "/" in found[1]) or re.search(r"\.\.|--", name):
-            raise CheckpointError(
-                f"{name} is neither a folder nor a hub name of the form owner/model, nor one of {', '.join(pins())}."
-            )
-        repository, revision = (pin["repository"], pin["revision"]) if pin else (found[1], "main")
-        return cls(repository, found[3] or revision, found[2] and found[2].upper())
+        if found and ".." not in name and "--" not in name:
+            model, quant, revision = found.groups()
+            quant = quant and quant.upper()
+            if pin := pins().get(model.lower()):
+                return cls(pin["repository"], revision or pin["revision"], quant)
+            if "/" in model:
+                return cls(model, revision or "main", quant)
+        raise CheckpointError(
+            f"{name} is neither a folder nor a hub name of the form owner/model, nor one of {', '.join(pins())}."
+        )
 
     @property
     def short_name(self) -> str | None:
-        same = (
-            name
-            for name, pin in pins().items()
-            if (pin["repository"], pin["revision"]) == (self.repository, self.revision)
-        )
-        return next(same, None)
+        for name, pin in pins().items():
+            if pin["repository"] == self.repository and pin["revision"] == self.revision:
+                return name
+        return None
 
     @property
     def pin(self) -> dict[str, Any]:
@@ -56,4 +57,5 @@ class Source:
 
     def __str__(self) -> str:
         revision = "" if self.revision == "main" else f"@{self.revision}"
-        return self.short_name or self.repository + (f":{self.quant}" if self.quant else "") + revision
+        quant = f":{self.quant}" if self.quant else ""
+        return self.short_name or self.repository + quant + revision

@@ -25,10 +25,11 @@ def is_predictor(name: str) -> bool:
     return PurePath(name).match("mtp-*.gguf")
 
 
-def named_like(first: Path) -> list[Path]:
-    """The parts that its name announces."""
-    count = int(named[2]) if (named := _PART.search(first.name)) else 1
-    return [_part(first, number + 1) for number in range(count)]
+def part_paths(first: Path) -> list[Path]:
+    """The files of a split model, as the name of its first announces them. They may not exist."""
+    numbered = _PART.search(first.name)
+    count = int(numbered[2]) if numbered else 1
+    return [_part(first, number) for number in range(1, count + 1)]
 
 
 def _part(path: Path, number: int) -> Path:
@@ -48,7 +49,7 @@ def gguf_file(path: Path) -> Path | None:
 
 
 @lru_cache(maxsize=4)
-def _header(path: Path, _: tuple[int, ...]) -> Header:
+def _header(path: Path, _stamp: tuple[int, ...]) -> Header:
     with opened(path) as file:
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     return parse(mapping, len(mapping), path)
@@ -65,7 +66,7 @@ def read_parts(first: Path) -> list[Header]:
     header = read_header(first)
     if header.metadata.get("split.count", 0) == 0 and header.tensors:  # never split, or joined again
         return [header]
-    parts = [read_header(path) for path in named_like(first)]
+    parts = [read_header(path) for path in part_paths(first)]
     for number, part in enumerate(parts):
         place = (part.metadata.get("split.no", 0), part.metadata.get("split.count", 0) or 1)
         if place != (number, len(parts)):
@@ -86,7 +87,9 @@ def nearest_first(predictors: list[_P], first: PurePath) -> list[_P]:
     """The one whose name shares the most with the model's is of the same model and, if there is one, the same type."""
 
     def distance(path: _P) -> tuple[int, bool, str]:
-        shared = len(os.path.commonprefix([path.name.lower().removeprefix("mtp-"), first.name.lower()]))  # noqa: RUF071
-        return -shared, "F16" in path.name.upper() or "F32" in path.name.upper(), path.name
+        name = path.name.lower().removeprefix("mtp-")
+        shared = len(os.path.commonprefix([name, first.name.lower()]))  # noqa: RUF071
+        unquantised = "f16" in name or "f32" in name
+        return -shared, unquantised, path.name
 
     return sorted(predictors, key=distance)

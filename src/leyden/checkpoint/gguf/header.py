@@ -6,7 +6,7 @@ import struct
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,8 +28,11 @@ READABLE = {"F32": (1, 4), "F16": (1, 2), "BF16": (1, 2), "F8_E4M3": (1, 1)}
 READABLE |= {name: (block.values, block.bytes) for name, block in BLOCKS.items()}
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_STRING, _ARRAY = 8, 9
-_MOST_ITEMS, _MOST_TEXT_BYTES = 1 << 22, 1 << 24  # far above any real file's, so that a damaged count fails quickly
+_STRING = 8
+_ARRAY = 9
+# Far above any real file's, so that a damaged count fails quickly.
+_MOST_ITEMS = 1 << 22
+_MOST_TEXT_BYTES = 1 << 24
 
 
 class CutShortError(CheckpointError):
@@ -40,7 +43,8 @@ class Strings:
     """An array of strings, decoded only when asked: a vocabulary has hundreds of thousands."""
 
     def __init__(self, buffer: bytes | mmap.mmap, bounds: "array[int]") -> None:
-        self._buffer, self._bounds = buffer, bounds
+        self._buffer = buffer
+        self._bounds = bounds  # where each starts, with the 8 bytes of its length, and where the last ends
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
@@ -71,9 +75,20 @@ class Header:
     buffer: bytes | mmap.mmap
 
 
+class _TensorInfo(NamedTuple):
+    """What the header says of a tensor."""
+
+    offset: int  # from the start of the data
+    name: str
+    type: str
+    shape: tuple[int, ...]
+
+
 class _Cursor:
     def __init__(self, buffer: bytes | mmap.mmap, path: Path) -> None:
-        self.buffer, self.path, self.at = buffer, path, 0
+        self.buffer = buffer
+        self.path = path
+        self.at = 0
 
     def damaged(self, reason: str) -> CheckpointError:
         return CheckpointError(f"{self.path} is damaged: {reason}.")
@@ -87,11 +102,11 @@ class _Cursor:
             raise self._cut_short()
         return self.buffer[self.at - size : self.at]
 
-    def whole(self, size: int) -> int:
+    def integer(self, size: int) -> int:
         return int.from_bytes(self.take(size), "little")
 
     def count(self, most: int = _MOST_ITEMS, size: int = 8) -> int:
-        if (count := self.whole(size)) > most:
+        if (count := self.integer(size)) > most:
             raise self.damaged(f"its header has a count of {count:,} at byte {self.at - size:,}")
         return count
 
@@ -99,26 +114,34 @@ class _Cursor:
         return self.take(self.count(_MOST_TEXT_BYTES)).decode(errors="replace")
 
     def name(self) -> str:
-        if not (name := self.text()) or len(name) > 256 or not name.isprintable():
+        name = self.text()
+        if not name or len(name) > 256 or not name.isprintable():
             raise self.damaged(f"its header has a malformed name before byte {self.at:,}")
         return name
 
     def strings(self, count: int) -> Strings:
-        buffer, at, length_at, bounds = self.buffer, self.at, struct.Struct("<Q").unpack_from, array("q", [self.at])
+        # Locals, since this loop runs hundreds of thousands of times.
+        buffer = self.buffer
+        at = self.at
+        length_at = struct.Struct("<Q").unpack_from
+        bounds = array("q", [at])
         try:
             for _ in range(count):
                 at += 8 + length_at(buffer, at)[0]
                 bounds.append(at)
         except (struct.error, OverflowError):
             raise self._cut_short() from None
+        if at > len(buffer):
+            raise self._cut_short()
         self.at = at
-        self.take(0)
         return Strings(buffer, bounds)
 
     def value(self, key: str) -> Any:
-        kind, count = self.whole(4), None
+        kind = self.integer(4)
+        count = None  # unless it is an array
         if kind == _ARRAY:
-            kind, count = self.whole(4), self.count()
+            kind = self.integer(4)
+            count = self.count()
         if kind == _STRING:
             return self.text() if count is None else self.strings(count)
         if kind not in _NUMBERS:
@@ -129,39 +152,57 @@ class _Cursor:
             return numbers.tolist()
         return float(str(numbers[0])) if dtype.kind == "f" else numbers[0].item()  # 0.95, and not 0.949999988
 
+    def tensor_info(self) -> _TensorInfo:
+        name = self.name()
+        dimensions = self.count(4, size=4)
+        innermost_first = [self.integer(8) for _ in range(dimensions)]
+        shape = tuple(reversed(innermost_first))
+        number = self.integer(4)
+        kind = _TYPES.get(number, f"number {number}")
+        block_values = READABLE[kind][0] if kind in READABLE else 1
+        if not shape or not all(shape) or shape[-1] % block_values:
+            raise self.damaged(f"tensor {name} cannot be {kind} {list(shape)}")
+        return _TensorInfo(self.integer(8), name, kind, shape)
+
 
 def parse(buffer: bytes | mmap.mmap, file_bytes: int, path: Path) -> Header:
     """`buffer` need hold only the start of the file."""
     cursor = _Cursor(buffer, path)
     if cursor.take(4) != b"GGUF":
         raise CheckpointError(f"{path} is not a GGUF file.")
-    if (version := cursor.whole(4)) not in (2, 3):
+    if (version := cursor.integer(4)) not in (2, 3):
         kind = "big-endian" if version in (2 << 24, 3 << 24) else f"version {version}"
         raise CheckpointError(f"{path} is a {kind} GGUF file, which Leyden does not read.")
-    tensor_count, key_count = cursor.count(), cursor.count()
-    metadata = Config({(key := cursor.name()): cursor.value(key) for _ in range(key_count)}, path)
+    tensor_count = cursor.count()
+    key_count = cursor.count()
+    values = {}
+    for _ in range(key_count):
+        key = cursor.name()
+        values[key] = cursor.value(key)
+    metadata = Config(values, path)
+    infos = sorted(cursor.tensor_info() for _ in range(tensor_count))
 
-    listed = []
-    for _ in range(tensor_count):
-        name, shape = cursor.name(), tuple(reversed([cursor.whole(8) for _ in range(cursor.count(4, size=4))]))
-        kind = _TYPES.get(number := cursor.whole(4), f"number {number}")
-        if not shape or not all(shape) or shape[-1] % READABLE.get(kind, (1, 1))[0]:
-            raise cursor.damaged(f"tensor {name} cannot be {kind} {list(shape)}")
-        listed.append((cursor.whole(8), name, kind, shape))
-    listed.sort()
-
-    start = cursor.at + -cursor.at % metadata.size("general.alignment", 32)
+    padding = -cursor.at % metadata.size("general.alignment", 32)
+    data_start = cursor.at + padding
     tensors: dict[str, Extent] = {}
-    end = (file_bytes - start, "", "", ())
-    for (offset, name, kind, shape), (following, other, _, _) in pairwise([*listed, end]):
-        values, block_bytes = READABLE.get(kind, (0, 0))
-        size = math.prod(shape) // values * block_bytes if values else max(1, following - offset)
-        if offset + size > following:
-            if other:
-                raise cursor.damaged(f"tensors {name} and {other} overlap")
-            needed = start + offset + size
+    for info, following in zip_longest(infos, infos[1:]):
+        start = data_start + info.offset
+        limit = data_start + following.offset if following else file_bytes
+        size = _tensor_bytes(info, room=limit - start)
+        if start + size > limit:
+            if following:
+                raise cursor.damaged(f"tensors {info.name} and {following.name} overlap")
+            needed = start + size
             raise CheckpointError(f"{path} is cut short at {file_bytes:,} of {needed:,} bytes; download it again.")
-        if name in tensors:
-            raise cursor.damaged(f"it lists tensor {name} twice")
-        tensors[name] = Extent(kind, shape, start + offset, size)
+        if info.name in tensors:
+            raise cursor.damaged(f"it lists tensor {info.name} twice")
+        tensors[info.name] = Extent(info.type, info.shape, start, size)
     return Header(path, metadata, tensors, buffer)
+
+
+def _tensor_bytes(info: _TensorInfo, room: int) -> int:
+    """One of a type that Leyden does not read is taken to fill its room."""
+    if info.type not in READABLE:
+        return max(1, room)
+    block_values, block_bytes = READABLE[info.type]
+    return math.prod(info.shape) // block_values * block_bytes

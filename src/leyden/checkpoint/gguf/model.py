@@ -19,6 +19,7 @@ from leyden.checkpoint.safetensors import StoredTensor
 from leyden.errors import CheckpointError
 
 SCALE = ".scale"  # after a weight's name: its multiplier, or one for each expert of a stack
+# The norms of Qwen3.5 to whose weights the converter adds 1.
 _PLUS_ONE = re.compile(r"(?<!linear_attn\.)norm(_embedding|_hidden)?\.weight$")
 
 
@@ -36,19 +37,23 @@ def _holding(tensor: StoredTensor, values: Floats) -> StoredTensor:
 
 class Gguf:
     def __init__(self, parts: list[Header]) -> None:
-        self.parts, self.path = parts, parts[0].path
+        self.parts = parts  # the headers of its files
+        self.path = parts[0].path
         self._found: dict[str, tuple[Header, Extent]] = {}
         for part in parts:
             for name, extent in part.tensors.items():
-                if (other := self._found.setdefault(name, (part, extent))[0]) is not part:
+                if name in self._found:
+                    other, _ = self._found[name]
                     raise CheckpointError(f"Tensor {name} is in both {other.path} and {part.path}.")
+                self._found[name] = (part, extent)
         self._settings = Settings(parts[0].metadata, {name: extent for name, (_, extent) in self._found.items()})
         self._config = self._settings.config()
 
     @classmethod
     def read(cls, first: Path) -> Self:
-        model, folders = cls(read_parts(first)), predictor_folders(first.absolute())
-        for path in nearest_first([path for folder in folders for path in folder.glob("mtp-*.gguf")], first):
+        model = cls(read_parts(first))
+        predictors = [path for folder in predictor_folders(first.absolute()) for path in folder.glob("mtp-*.gguf")]
+        for path in nearest_first(predictors, first):
             if model.wants_predictor:
                 model.offer_predictor(read_header(path))
         return model
@@ -60,17 +65,14 @@ class Gguf:
 
     def offer_predictor(self, side: Header) -> None:
         """Takes the MTP from a file of its own, if that is of this model's shape and in types that Leyden reads."""
-        ours, block = self._settings, f"blk.{self._settings.layers}."
+        settings = self._settings
+        block = f"blk.{settings.layers}."
         tensors = {name: (side, extent) for name, extent in side.tensors.items() if name.startswith(block)}
         sizes = ("embedding_length", "attention.head_count", "expert_count", "expert_feed_forward_length")
-        if (
-            all(
-                side.metadata.get(key) == ours.metadata.get(key)
-                for key in ("general.architecture", *map(ours.key, sizes))
-            )
-            and f"{block}nextn.eh_proj.weight" in tensors
-            and all(extent.type in READABLE for _, extent in tensors.values())
-        ):
+        keys = ("general.architecture", *map(settings.key, sizes))
+        same_shape = all(side.metadata.get(key) == settings.metadata.get(key) for key in keys)
+        readable = all(extent.type in READABLE for _, extent in tensors.values())
+        if same_shape and readable and f"{block}nextn.eh_proj.weight" in tensors:
             self.parts = [*self.parts, side]
             self._found |= tensors
 
@@ -81,9 +83,11 @@ class Gguf:
     def extents(self) -> Iterator[tuple[str, Extent]]:
         """Every tensor, by transformers' name where it has one."""
         for name, (_, extent) in self._found.items():
-            scaled = name.endswith(SCALES)
-            ours = translate(f"{name.rpartition('.')[0]}.weight" if scaled else name, self._settings, self._config)
-            yield next(iter(ours or [name])) + SCALE * scaled, extent
+            is_scale = name.endswith(SCALES)
+            weight = f"{name.rpartition('.')[0]}.weight" if is_scale else name
+            translated = translate(weight, self._settings, self._config)
+            ours = next(iter(translated)) if translated else name  # a fused tensor goes by its first module's
+            yield (ours + SCALE if is_scale else ours), extent
 
     def require_readable(self) -> None:
         """It needs only the headers."""
@@ -130,8 +134,9 @@ class Gguf:
         self.require_readable()
         tensors = {}
         for name in self._found:
-            whole, scale = self._stored(name), name.removesuffix(".weight") + SCALE
-            for ours, tensor in _shared_out(whole, translate(name, self._settings, self._config) or {}):
+            scale = name.removesuffix(".weight") + SCALE
+            rows_by_name = translate(name, self._settings, self._config) or {}
+            for ours, tensor in _unfused(self._stored(name), rows_by_name):
                 tensors[ours] = self._restored(ours, tensor)
                 if scale in self._found:
                     tensors[ours + SCALE] = self._stored(scale)
@@ -140,16 +145,19 @@ class Gguf:
         return tensors
 
 
-def _shared_out(whole: StoredTensor, parts: dict[str, int | None]) -> Iterator[tuple[str, StoredTensor]]:
-    if len(parts) < 2:
-        yield from ((name, whole) for name in parts)
+def _unfused(whole: StoredTensor, rows_by_name: dict[str, int | None]) -> Iterator[tuple[str, StoredTensor]]:
+    """The tensors that lie one below the other in it. The one whose rows are None takes those that the others leave."""
+    if len(rows_by_name) < 2:
+        yield from ((name, whole) for name in rows_by_name)
         return
-    total, start = whole.shape[0], 0
-    rest, row_bytes = total - sum(filter(None, parts.values())), whole.data.size // total
-    if rest < 1 or whole.data.size % total:
+    all_rows = whole.shape[0]
+    rows_left = all_rows - sum(rows or 0 for rows in rows_by_name.values())
+    row_bytes, remainder = divmod(whole.data.size, all_rows)
+    if rows_left < 1 or remainder:
         raise CheckpointError(f"Tensor {whole.name} in {whole.file} has too few rows for what the metadata implies.")
-    for name, given in parts.items():
-        rows = given or rest
+    start = 0
+    for name, given in rows_by_name.items():
+        rows = given or rows_left
         data = whole.data[start * row_bytes : (start + rows) * row_bytes]
         yield name, replace(whole, shape=(rows, *whole.shape[1:]), data=data)
         start += rows

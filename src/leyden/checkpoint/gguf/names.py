@@ -94,7 +94,9 @@ def _fused(module: str, block: int, settings: Settings, config: dict[str, Any]) 
     heads = config.get("linear_num_value_heads", 0)
     if module == "attn_qkv_gate":
         return {"attn_qkv": None, "attn_gate": heads * config.get("linear_value_head_dim", 0)}
-    return {"ssm_beta": None, "ssm_alpha": heads} if module == "ssm_beta_alpha" else {module: None}
+    if module == "ssm_beta_alpha":
+        return {"ssm_beta": None, "ssm_alpha": heads}
+    return {module: None}
 
 
 def translate(name: str, settings: Settings, config: dict[str, Any]) -> dict[str, int | None] | None:
@@ -102,12 +104,17 @@ def translate(name: str, settings: Settings, config: dict[str, Any]) -> dict[str
     outer, prefix, layer, predictor = _NAMES[settings.architecture]
     if name.endswith(SCALES) or name == "rope_freqs.weight":
         return {}
-    if not (found := _IN_A_BLOCK.fullmatch(name)):
+    in_a_block = _IN_A_BLOCK.fullmatch(name)
+    if not in_a_block:
         return {outer[name]: None} if name in outer else None
-    block, (module, dot, suffix) = int(found[1]), found[2].partition(".")
-    parts = {part + dot + suffix: rows for part, rows in _fused(module, block, settings, config).items()}
+    block = int(in_a_block[1])
+    module, dot, suffix = in_a_block[2].partition(".")
+    theirs = {inner + dot + suffix: rows for inner, rows in _fused(module, block, settings, config).items()}
     if block < settings.layers:
-        known = parts.keys() <= layer.keys()
-        return {f"{prefix}.layers.{block}.{layer[part]}": rows for part, rows in parts.items()} if known else None
-    first = block == settings.layers and parts.keys() <= predictor.keys()
-    return {predictor[part]: rows for part, rows in parts.items()} if first else {}
+        if not theirs.keys() <= layer.keys():
+            return None
+        return {f"{prefix}.layers.{block}.{layer[tensor]}": rows for tensor, rows in theirs.items()}
+    # Of the blocks beyond the model's own, only the first is used: it is the MTP.
+    if block == settings.layers and theirs.keys() <= predictor.keys():
+        return {predictor[tensor]: rows for tensor, rows in theirs.items()}
+    return {}

@@ -12,7 +12,8 @@ class Settings:
     """The keys that start with the architecture's name, and the tensors, which settle what those leave open."""
 
     def __init__(self, metadata: Config, tensors: Mapping[str, Extent]) -> None:
-        self.metadata, self.tensors = metadata, tensors
+        self.metadata = metadata
+        self.tensors = tensors
         self.architecture = str(metadata.get("general.architecture"))
         if self.architecture not in _ARCHITECTURES:
             known = ", ".join(_ARCHITECTURES)
@@ -30,11 +31,14 @@ class Settings:
 
     def optional(self, name: str) -> int | None:
         """A size may be given for each block, with 0 for the blocks that it does not apply to."""
-        given = self.get(name, 0)
+        key = self.key(name)
+        given = self.metadata.get(key, 0)
         sizes = set(given if isinstance(given, list) else [given]) - {0}
         if len(sizes) > 1:
-            raise self.metadata.refuse(self.key(name), "but Leyden needs it to be the same in every block")
-        return Config({self.key(name): sizes.pop()}, self.metadata.path).size(self.key(name)) if sizes else None
+            raise self.metadata.refuse(key, "but Leyden needs it to be the same in every block")
+        if not sizes:
+            return None
+        return Config({key: sizes.pop()}, self.metadata.path).size(key)  # which checks that it is a size
 
     def size(self, name: str) -> int:
         return self.optional(name) or self.metadata.size(self.key(name))
@@ -58,7 +62,7 @@ class Settings:
         if self.has(self.layers, "nextn.eh_proj") and not self.has(0, "attn_norm"):
             raise CheckpointError(f"{self.metadata.path} holds only an MTP; name the model that it belongs to.")
         for block in range(self.layers):
-            self.rows(f"blk.{block}.attn_norm.weight")
+            self.rows(f"blk.{block}.attn_norm.weight")  # refuses a file that lacks the block
         heads = self.size("attention.head_count")
         return {
             "vocab_size": self.rows("token_embd.weight"),
@@ -79,8 +83,9 @@ def _rope(settings: Settings) -> dict[str, Any]:
     if kind != "none" and (kind, factor) != ("linear", 1):
         context = settings.optional("rope.scaling.original_context_length")
         rope |= {"rope_type": str(kind), "factor": factor, "original_max_position_embeddings": context}
-    if (turned := settings.optional("rope.dimension_count")) and turned != settings.head_dim:
-        rope["partial_rotary_factor"] = turned / max(1, settings.head_dim)
+    rotary_dim = settings.optional("rope.dimension_count")
+    if rotary_dim and rotary_dim != settings.head_dim:
+        rope["partial_rotary_factor"] = rotary_dim / max(1, settings.head_dim)
     return rope
 
 
@@ -116,13 +121,16 @@ def _qwen3_5(settings: Settings, model_type: str) -> dict[str, Any]:
     }
 
 
+def _nemotron_h_block_kind(settings: Settings, block: int) -> str:
+    for module, kind in (("ssm_in", "mamba"), ("ffn_gate_inp", "moe"), ("ffn_up", "mlp")):
+        if settings.has(block, module):
+            return kind
+    return "attention"
+
+
 def _nemotron_h(settings: Settings) -> dict[str, Any]:
     """The converter reorders the rows of q and k alike, which changes nothing where there are no rotary positions."""
-    signs = {"ssm_in": "mamba", "ffn_gate_inp": "moe", "ffn_up": "mlp"}
-    kinds = [
-        next((kind for sign, kind in signs.items() if settings.has(block, sign)), "attention")
-        for block in range(settings.layers)
-    ]
+    kinds = [_nemotron_h_block_kind(settings, block) for block in range(settings.layers)]
     epsilon = "attention.layer_norm_rms_epsilon"
     config = {
         "model_type": "nemotron_h",

@@ -37,13 +37,15 @@ class _Family(NamedTuple):
     bos: bool = False  # where the file does not say
 
 
-_SHORTENED, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"  # the space or the sign before a word
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _SIGNS = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
 _TEKKEN = _split(f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*", r"\p{N}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*")
-_LLAMA = _split(_SHORTENED, _LEAD + r"\p{L}+", r"\p{N}{1,3}", _SIGNS)
-_QWEN2 = _split(_SHORTENED, _LEAD + r"\p{L}+", r"\p{N}", _SIGNS)
-_QWEN3_5 = _split(_SHORTENED, _LEAD + r"[\p{L}\p{M}]+", r"\p{N}", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*")
+_LLAMA = _split(_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}{1,3}", _SIGNS)
+_QWEN2 = _split(_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}", _SIGNS)
+_QWEN3_5 = _split(_CONTRACTION, _LEAD + r"[\p{L}\p{M}]+", r"\p{N}", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*")
 _FAMILIES = {
     **dict.fromkeys(("tekken", "pixtral"), _Family(_TEKKEN, ignore_merges=True, bos=True)),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _Family(_LLAMA, ignore_merges=True, bos=True)),
@@ -88,7 +90,8 @@ class Vocabulary:
 
     def require_readable(self) -> _Family | None:
         """None for SentencePiece."""
-        metadata, kind = self._metadata, self._metadata.get("tokenizer.ggml.model")
+        metadata = self._metadata
+        kind = metadata.get("tokenizer.ggml.model")
         if kind == "llama":
             return None
         if kind != "gpt2":
@@ -112,16 +115,16 @@ class Vocabulary:
         } | (self._byte_pairs(ids, family) if family else self._sentence_pieces(ids))
 
     def _template(self, bos: bool) -> dict[str, Any] | None:
-        wanted = (
-            role
-            for role in ("bos", "eos")
-            if self._metadata.flag(f"tokenizer.ggml.add_{role}_token", bos and role == "bos")
-        )
-        ends = {role: id for role in wanted if (id := self._id(role)) is not None}
+        """The special tokens that go around a text. `bos` holds where the file does not say."""
+        ends = {}
+        for role, default in (("bos", bos), ("eos", False)):
+            id = self._id(role)
+            if self._metadata.flag(f"tokenizer.ggml.add_{role}_token", default) and id is not None:
+                ends[role] = id
         if not ends:
             return None
         pieces = [{"SpecialToken": {"id": role, "type_id": 0}} for role in ends]
-        pieces.insert("bos" in ends, {"Sequence": {"id": "A", "type_id": 0}})
+        pieces.insert(1 if "bos" in ends else 0, {"Sequence": {"id": "A", "type_id": 0}})
         return {
             "type": "TemplateProcessing",
             "single": pieces,
@@ -143,10 +146,14 @@ class Vocabulary:
     def _sentence_pieces(self, ids: dict[str, int]) -> dict[str, Any]:
         """SentencePiece joins the neighbours that make the piece with the best score, which is an order of merges."""
         scores = self._for_each_token("tokenizer.ggml.scores", 0)
-        pieces = sorted(
-            (piece for piece, id in ids.items() if self._types[id] == _NORMAL), key=lambda p: -scores[ids[p]]
-        )
-        merges = [[p[:cut], p[cut:]] for p in pieces for cut in range(1, len(p)) if p[:cut] in ids and p[cut:] in ids]
+        pieces = [piece for piece, id in ids.items() if self._types[id] == _NORMAL]
+        pieces.sort(key=lambda piece: -scores[ids[piece]])
+        merges = []
+        for piece in pieces:
+            for cut in range(1, len(piece)):
+                left, right = piece[:cut], piece[cut:]
+                if left in ids and right in ids:
+                    merges.append([left, right])
         steps: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": " "}, "content": "\u2581"}]
         if self._metadata.flag("tokenizer.ggml.add_space_prefix", True):
             steps.insert(0, {"type": "Prepend", "prepend": "\u2581"})
