@@ -43,21 +43,27 @@ class Access:
                 raise LeydenError(f"--allow-origin {origin} is not of the form https://example.org:3000, nor *.")
         return cls(_is_loopback(host), key, origins)
 
-    def foreign(self, headers: Headers) -> Fault | None:
+    def check_origin(self, headers: Headers) -> Fault | None:
         """A page can send to a loopback port, directly (Origin shows it) or by rebinding its name (Host does)."""
-        host, origin = headers.get("host", "localhost").lower(), headers.get("origin", "").lower()
+        host = headers.get("host", "localhost").lower()
         name = _host_of(f"//{host}")
-        if self.loopback and not (_is_loopback(name) or (name and name in map(_host_of, self.origins))):
+        host_is_known = _is_loopback(name) or (name and name in map(_host_of, self.origins))
+        if self.loopback and not host_is_known:
             return Fault(403, "The Host header must name localhost, a loopback address or a host of --allow-origin.")
-        if origin and origin != f"http://{host}" and not {origin, "*"} & set(self.origins):
+        origin = headers.get("origin", "").lower()
+        origin_is_allowed = origin == f"http://{host}" or origin in self.origins or "*" in self.origins
+        if origin and not origin_is_allowed:
             return Fault(403, "This web page's Origin may not use the server; --allow-origin would let it.")
         return None
 
-    def stranger(self, headers: Headers) -> Fault | None:
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        given = [token.strip() * (scheme.lower() == "bearer"), headers.get("x-api-key", "")]
-        if self.key is None or any(hmac.compare_digest(self.key.encode(), one.encode("latin-1")) for one in given):
+    def check_key(self, headers: Headers) -> Fault | None:
+        if self.key is None:
             return None
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        bearer = token.strip() if scheme.lower() == "bearer" else ""
+        for given in (bearer, headers.get("x-api-key", "")):
+            if hmac.compare_digest(self.key.encode(), given.encode("latin-1")):
+                return None
         message = "The API key is missing or wrong; send it as `Authorization: Bearer` or `x-api-key`."
         return Fault(401, message, code="invalid_api_key")
 
@@ -65,15 +71,15 @@ class Access:
         """A browser's preflight carries no key, so it is answered between the two checks."""
 
         async def with_key(scope: Scope, receive: Receive, send: Send) -> None:
-            fault = self.stranger(Headers(scope=scope)) if scope["path"] != "/health" else None
-            await (fault.response(scope["path"], {"WWW-Authenticate": "Bearer"}) if fault else app)(
-                scope, receive, send
-            )
+            fault = self.check_key(Headers(scope=scope)) if scope["path"] != "/health" else None
+            respond = fault.response(scope["path"], {"WWW-Authenticate": "Bearer"}) if fault else app
+            await respond(scope, receive, send)
 
         with_cors = CORSMiddleware(with_key, self.origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"])
 
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-            fault = self.foreign(Headers(scope=scope))
-            await (fault.response(scope["path"]) if fault else with_cors)(scope, receive, send)
+            fault = self.check_origin(Headers(scope=scope))
+            respond = fault.response(scope["path"]) if fault else with_cors
+            await respond(scope, receive, send)
 
         return guarded

@@ -13,7 +13,8 @@ from leyden.errors import RequestError
 
 MAX_BODY_BYTES = 32 << 20
 MAX_REPLIES = 128
-MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
 MAX_SALT_LENGTH = 1024
 MAX_LISTED_TOKENS = 4096
 
@@ -47,7 +48,10 @@ def parse_body(data: bytearray, shape: type[Body]) -> Body:
 
 
 class Part(BaseModel):
-    """Null means absent. Unknown fields pass, but a known one that would be ignored is refused."""
+    """A JSON object in a request's body.
+
+    Null means absent. Unknown fields pass, but a known one that would be ignored is refused.
+    """
 
     model_config = ConfigDict(strict=True)
     unsupported: ClassVar[Unsupported] = {}
@@ -65,6 +69,8 @@ class Part(BaseModel):
 
 
 class Fields(Part):
+    """A whole body."""
+
     model: str | None = None
     cache_salt: str = Field("", max_length=MAX_SALT_LENGTH)
     _arrived: float = PrivateAttr(default_factory=time.monotonic)
@@ -79,7 +85,8 @@ class ThinkingFields(Part):
     thinking_token_budget: int = Field(-1, ge=-1)
 
     def template_settings(self, effort: Effort | None, enabled: bool | None = None) -> dict[str, Any]:
-        enabled = (effort and effort != "none") if enabled is None else enabled
+        if enabled is None and effort is not None:
+            enabled = effort != "none"
         implied = {"reasoning_effort": effort, "enable_thinking": enabled}
         return {name: value for name, value in implied.items() if value is not None} | self.chat_template_kwargs
 
@@ -121,12 +128,10 @@ class GenerationFields(Fields):
         return [stop] if isinstance(stop, str) else stop
 
     def sampling(self, max_tokens: int | None, logprobs: int | None = None, budget: int | None = None) -> Sampling:
-        alike = {name: value for name, value in vars(self).items() if name in Sampling.__dataclass_fields__}
-        bias = {int(token): bias for token, bias in self.logit_bias.items()}
-        own: dict[str, Any] = {
-            "max_tokens": max_tokens,
-            "logprobs": logprobs,
-            "thinking_token_budget": budget,
-            "logit_bias": bias,
-        }
-        return Sampling(**alike | own)
+        # The fields that have the same name in `Sampling` mean the same there.
+        settings = {name: value for name, value in vars(self).items() if name in Sampling.__dataclass_fields__}
+        settings["max_tokens"] = max_tokens
+        settings["logprobs"] = logprobs
+        settings["thinking_token_budget"] = budget
+        settings["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
+        return Sampling(**settings)

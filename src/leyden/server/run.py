@@ -65,7 +65,8 @@ async def _serve(listener: socket.socket, served: ServedModel, access: Access) -
     engine = asyncio.create_task(served.engine.run())
     engine.add_done_callback(stop)
 
-    info, (host, port, *_) = served.engine.info, listener.getsockname()
+    info = served.engine.info
+    host, port, *_ = listener.getsockname()
     log.info(
         "Serving %s at http://%s:%d (%s kernels, %d threads, a context of %s tokens, a cache of %s MiB)",
         served.name, f"[{host}]" if ":" in host else host, port, info.kernels, info.threads,

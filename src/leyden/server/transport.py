@@ -21,6 +21,11 @@ def json_response(body: Json, status: int = 200, headers: Mapping[str, str] | No
     return Response(_encode(body), status, headers, "application/json")
 
 
+def _server_sent(event: Json, named: bool) -> bytes:
+    name = f"event: {event['type']}\n".encode() if named else b""
+    return name + b"data: " + _encode(event) + b"\n\n"
+
+
 async def _while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> None:
     async def disconnection() -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -42,7 +47,8 @@ class Eventual(Response):
 
     def __init__(self, answer: Callable[[], Coroutine[Any, Any, Json]], place: AbstractContextManager[None]) -> None:
         super().__init__()
-        self._answer, self._place = answer, place
+        self._answer = answer
+        self._place = place
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def respond() -> None:
@@ -58,18 +64,16 @@ class Events(StreamingResponse):
     def __init__(
         self, events: AsyncGenerator[list[Json], None], named: bool, place: AbstractContextManager[None]
     ) -> None:
-        self._lines, self._place = self._format(events, named), place
+        self._lines = self._format(events, named)
+        self._place = place
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         super().__init__(self._lines, media_type="text/event-stream", headers=headers)
 
     @staticmethod
     async def _format(events: AsyncGenerator[list[Json], None], named: bool) -> AsyncGenerator[bytes, None]:
         async with aclosing(events):
-            async for some in events:
-                yield b"".join(
-                    (f"event: {event['type']}\n".encode() if named else b"") + b"data: " + _encode(event) + b"\n\n"
-                    for event in some
-                )
+            async for batch in events:
+                yield b"".join(_server_sent(event, named) for event in batch)
         if not named:
             yield b"data: [DONE]\n\n"
 

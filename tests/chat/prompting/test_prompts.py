@@ -118,3 +118,10 @@ def test_a_changed_token_is_traced_to_its_message(lightning):
             edited = [*messages[:index], message | edit, *messages[index + 1 :]]
             prompt = lightning.chat(Conversation.parse(messages=edited, tools=body["tools"]))
             assert lightning.message_at(prompt, common_length(before, prompt.ids)) == index
+
+
+def test_a_prompter_needs_no_file_once_it_is_made(hybrid, tmp_path):
+    prompter = Prompter(shutil.copytree(hybrid, tmp_path / "model"))
+    shutil.rmtree(tmp_path / "model")
+    assert ids(prompter, MESSAGES) == ids(Prompter(hybrid), MESSAGES)
+    assert prompter.info() == Prompter(hybrid).info()

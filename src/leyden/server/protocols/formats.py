@@ -26,7 +26,8 @@ class Format(Part):
     def wanted(self, param: str) -> dict[str, Any] | None:
         if self.type != "json_schema":
             return _ANY_OBJECT if self.type == "json_object" else None
-        if (schema := self.json_schema.given if self.json_schema else self.given) is None:
+        schema = self.json_schema.given if self.json_schema else self.given
+        if schema is None:
             raise RequestError(f"{param} has the type json_schema, but no schema.", param)
         return schema
 
@@ -52,15 +53,16 @@ class StructureFields(Part):
     structured_outputs: StructuredOutputs = StructuredOutputs.model_validate({})
 
     def structure(self, format: Format | None, param: str) -> Structure | None:
-        asked, ours = self.structured_outputs, "structured_outputs"
+        """The one that the request asks for: in `format`, which the field `param` holds, or in vLLM's fields."""
+        asked = self.structured_outputs
         gaps = asked.whitespace_pattern or (None if asked.disable_any_whitespace else FREE_WHITESPACE)
         candidates = [
             Structure("json", format and format.wanted(param), param, gaps),
-            Structure("json", asked.given, f"{ours}.json", gaps),
-            Structure("json", _ANY_OBJECT if asked.json_object else None, f"{ours}.json_object", gaps),
-            Structure("regex", asked.regex, f"{ours}.regex"),
-            Structure("choice", asked.choice, f"{ours}.choice"),
-            Structure("grammar", asked.grammar, f"{ours}.grammar"),
+            Structure("json", asked.given, "structured_outputs.json", gaps),
+            Structure("json", _ANY_OBJECT if asked.json_object else None, "structured_outputs.json_object", gaps),
+            Structure("regex", asked.regex, "structured_outputs.regex"),
+            Structure("choice", asked.choice, "structured_outputs.choice"),
+            Structure("grammar", asked.grammar, "structured_outputs.grammar"),
         ]
         found = [structure for structure in candidates if structure.source is not None]
         if len(found) > 1:

@@ -8,7 +8,7 @@ from leyden.errors import RequestError
 from leyden.server.fields import Fields, Many
 from leyden.server.protocols.completions.chat_request import ConversationFields
 from leyden.server.served_model import ServedModel
-from leyden.server.transport import Json, json_response
+from leyden.server.transport import json_response
 
 
 class TokenizeFields(ConversationFields, Fields):
@@ -27,13 +27,19 @@ def _ids(served: ServedModel, fields: TokenizeFields) -> list[int]:
     if fields.prompt is not None:
         return list(served.prompter.raw(fields.prompt, fields.add_special_tokens is not False).ids)
     ids = served.prompter.chat(fields.conversation(), served.salt(fields.cache_salt)).ids
-    return [*(served.prompter.raw("").ids if fields.add_special_tokens else ()), *ids]
+    special_ids = served.prompter.raw("").ids if fields.add_special_tokens else ()
+    return [*special_ids, *ids]
 
 
 def tokenize(served: ServedModel, fields: TokenizeFields) -> Response:
     ids = _ids(served, fields)
-    body: Json = {"count": len(ids), "max_model_len": served.engine.info.max_model_len, "tokens": ids}
-    return json_response(body | {"token_strs": list(map(served.token_text, ids)) if fields.return_token_strs else None})
+    body = {
+        "count": len(ids),
+        "max_model_len": served.engine.info.max_model_len,
+        "tokens": ids,
+        "token_strs": [served.token_text(id) for id in ids] if fields.return_token_strs else None,
+    }
+    return json_response(body)
 
 
 def detokenize(served: ServedModel, fields: DetokenizeFields) -> Response:

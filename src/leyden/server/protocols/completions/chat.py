@@ -38,47 +38,56 @@ class ChatFields(ChoiceFields, ConversationFields):
 class _Writer(ChoiceWriter):
     def __init__(self, generation: Generation, fields: ChatFields) -> None:
         super().__init__(generation, fields, "chat.completion.chunk" if fields.stream else "chat.completion")
-        self._fields, self._served = fields, generation.served
-        self._prompt_ids = (
-            {"prompt_token_ids": list(generation.choices[0].prompt.ids)} if fields.return_token_ids else {}
-        )
-        self._calls: Counter[int] = Counter()  # begun, in each choice
+        self._fields = fields
+        self._served = generation.served
+        self._calls_begun: Counter[int] = Counter()  # by the choice's index
 
     def opening(self) -> list[Json]:
-        delta = {"delta": {"role": "assistant", "content": ""}}
-        first, *rest = (
-            self.envelope | {"choices": [self.common_fields(choice, []) | delta]} for choice in self.generation.choices
-        )
-        return [first | self._prompt_ids, *rest]
+        events = []
+        for choice in self.generation.choices:
+            empty = self.common_fields(choice, []) | {"delta": {"role": "assistant", "content": ""}}
+            events.append(self.envelope | {"choices": [empty]})
+        events[0] |= self._prompt_ids()
+        return events
 
     def chunk(self, choice: Choice, update: Update | None) -> Json:
         if update is None:
             return self._choice_fields(choice, []) | {"delta": {"content": ""}}
-        calls: list[Json] = []
-        for event in update.events:
-            if isinstance(event, CallStart):
-                function = {"name": event.name, "arguments": ""}
-                calls.append(
-                    {"index": self._calls[choice.index], "id": event.id, "type": "function", "function": function}
-                )
-                self._calls[choice.index] += 1
-            elif isinstance(event, Arguments):
-                calls = calls or [{"index": self._calls[choice.index] - 1, "function": {"arguments": ""}}]
-                calls[-1]["function"]["arguments"] += event.json
-        content = {"content": update.delta.text} if update.delta.text else {}
-        return self._choice_fields(choice, [update.delta]) | {
-            "delta": content | self._extras(update.delta.reasoning, calls)
-        }
+        delta: Json = {"content": update.delta.text} if update.delta.text else {}
+        delta |= self._extras(update.delta.reasoning, self._call_pieces(update))
+        return self._choice_fields(choice, [update.delta]) | {"delta": delta}
 
     def answer(self, choice: Choice) -> Json:
-        calls = choice.reply.calls()
-        message = {"role": "assistant", "content": choice.reply.text() or (None if calls else "")}
-        return self._choice_fields(choice, choice.reply.deltas) | {
-            "message": message | self._extras(choice.reply.reasoning(), calls)
-        }
+        reply = choice.reply
+        calls = reply.calls()
+        message: Json = {"role": "assistant", "content": reply.text()}
+        if calls and not message["content"]:
+            message["content"] = None
+        message |= self._extras(reply.reasoning(), calls)
+        return self._choice_fields(choice, reply.deltas) | {"message": message}
 
     def whole(self) -> Json:
-        return super().whole() | self._prompt_ids
+        return super().whole() | self._prompt_ids()
+
+    def _prompt_ids(self) -> Json:
+        if not self._fields.return_token_ids:
+            return {}
+        return {"prompt_token_ids": list(self.generation.choices[0].prompt.ids)}
+
+    def _call_pieces(self, update: Update) -> list[Json]:
+        """One for each call that the update begins or goes on with."""
+        pieces: list[Json] = []
+        for event in update.events:
+            begun = self._calls_begun[update.choice.index]
+            if isinstance(event, CallStart):
+                function = {"name": event.name, "arguments": ""}
+                pieces.append({"index": begun, "id": event.id, "type": "function", "function": function})
+                self._calls_begun[update.choice.index] += 1
+            elif isinstance(event, Arguments):
+                if not pieces:
+                    pieces.append({"index": begun - 1, "function": {"arguments": ""}})
+                pieces[-1]["function"]["arguments"] += event.json
+        return pieces
 
     def _extras(self, reasoning: str, calls: list[Json]) -> Json:
         """Clients read the reasoning under one name or the other."""

@@ -52,13 +52,22 @@ class ConversationFields(ThinkingFields):
     def conversation(self, answer: Structure | None = None) -> Conversation:
         if self.continue_final_message and self.add_generation_prompt:
             raise RequestError("continue_final_message contradicts add_generation_prompt.", "continue_final_message")
-        ending = "closed" if self.add_generation_prompt is False else "new_turn"
-        choice = {"tool_choice": self.tool_choice} if isinstance(self.tool_choice, str) else self.tool_choice.settings()
+        if self.continue_final_message:
+            ending = "open"
+        elif self.add_generation_prompt is False:
+            ending = "closed"
+        else:
+            ending = "new_turn"
+        tool_settings: dict[str, Any] = {"parallel_tool_calls": self.parallel_tool_calls}
+        if isinstance(self.tool_choice, str):
+            tool_settings["tool_choice"] = self.tool_choice
+        else:
+            tool_settings |= self.tool_choice.settings()
         return Conversation.parse(
             messages=self.messages,
             tools=self.tools,
             answer=answer,
-            ending="open" if self.continue_final_message else ending,
+            ending=ending,
             chat_template_kwargs=self.template_settings(self.reasoning_effort),
-            **{"parallel_tool_calls": self.parallel_tool_calls} | choice,
+            **tool_settings,
         )

@@ -27,17 +27,20 @@ class ChoiceWriter(ABC):
     named_events = False
 
     def __init__(self, generation: Generation, fields: ChoiceFields, kind: str) -> None:
-        self.generation, self._options = generation, fields.stream_options
+        self.generation = generation
         self.envelope = generation.served.envelope(generation.id, kind)
         self._with_ids = fields.return_token_ids
-        self._sent_tokens, self._finished = 0, set[int]()
+        self._options = fields.stream_options
+        self._sent_tokens = 0
+        self._finished: set[int] = set()  # the indices of choices
 
     @abstractmethod
     def chunk(self, choice: Choice, update: Update | None) -> Json:
-        """A choice that holds one update, or nothing."""
+        """A choice in a stream, with one update or with nothing."""
 
     @abstractmethod
-    def answer(self, choice: Choice) -> Json: ...
+    def answer(self, choice: Choice) -> Json:
+        """A choice in a response that is not streamed."""
 
     def common_fields(self, choice: Choice, deltas: Sequence[Delta]) -> Json:
         finish = deltas[-1].finish_reason if deltas else None
@@ -66,7 +69,9 @@ class ChoiceWriter(ABC):
             event["usage"] = self.usage(self._sent_tokens)
         if update.delta.finish_reason:
             self._finished.add(update.choice.index)
-        return [event | self.generation.account() if len(self._finished) == len(self.generation.choices) else event]
+        if len(self._finished) == len(self.generation.choices):
+            event |= self.generation.account()
+        return [event]
 
     def keep_alive(self) -> list[Json]:
         choice = next(choice for choice in self.generation.choices if choice.index not in self._finished)

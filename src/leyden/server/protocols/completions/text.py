@@ -1,6 +1,6 @@
 """POST /v1/completions"""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 from fastapi import Response
@@ -39,15 +39,16 @@ class CompletionFields(ChoiceFields):
         raise ValueError("it must be a text, a list of token ids, or a list of either")
 
     @property
-    def longest(self) -> int:
+    def reply_limit(self) -> int:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
 
 class _Writer(ChoiceWriter):
     def __init__(self, generation: Generation, fields: CompletionFields) -> None:
         super().__init__(generation, fields, "text_completion")
-        self._fields, self._served = fields, generation.served
-        self._offsets: dict[int, int] = {}  # of each choice that has begun
+        self._fields = fields
+        self._served = generation.served
+        self._offsets: dict[int, int] = {}  # for each choice that has begun, where its next token's text starts
 
     def chunk(self, choice: Choice, update: Update | None) -> Json:
         if update:
@@ -59,47 +60,71 @@ class _Writer(ChoiceWriter):
         return self._choice_fields(choice, choice.reply.deltas)
 
     def usage(self, completion: int | None = None) -> Json:
-        return super().usage(completion if self._fields.longest else 0)
+        return super().usage(completion if self._fields.reply_limit else 0)
 
     def _choice_fields(self, choice: Choice, deltas: Sequence[Delta]) -> Json:
-        fields, first = self._fields, choice.index not in self._offsets
+        fields = self._fields
+        is_first = choice.index not in self._offsets
         self._offsets.setdefault(choice.index, 0)
-        # With no room for a reply, a token is still drawn, and left out.
-        deltas = deltas if fields.longest else []
-        written = self.common_fields(choice, deltas) | ({} if fields.longest else {"finish_reason": "length"})
+        if fields.reply_limit:
+            written = self.common_fields(choice, deltas)
+        else:  # a token is still drawn, and left out
+            deltas = []
+            written = self.common_fields(choice, deltas) | {"finish_reason": "length"}
         written["text"] = "".join(delta.text for delta in deltas)
         if fields.return_token_ids:
-            written["prompt_token_ids"] = choice.prompt.ids if first else None
-        if fields.echo and first:
-            given = fields.prompt[choice.index // fields.n]
-            echoed = given if isinstance(given, str) else self._served.prompter.tokenizer.decode(given)
-            written["text"] = echoed + written["text"]
-            scored = zip(choice.prompt.ids[1:], choice.start.scores, strict=False)
-            rest = [Delta(token_id=id, logprob=score.chosen, top_logprobs=score.top) for id, score in scored]
-            deltas = [Delta(token_id=choice.prompt.ids[0]), *rest, *deltas]
-        return written if fields.logprobs is None else written | {"logprobs": self._logprobs(choice.index, deltas)}
+            written["prompt_token_ids"] = choice.prompt.ids if is_first else None
+        echo = fields.echo and is_first
+        if echo:
+            written["text"] = self._prompt_text(choice) + written["text"]
+        if fields.logprobs is not None:
+            written["logprobs"] = self._logprobs(choice.index, [*_scored_prompt(choice), *deltas] if echo else deltas)
+        return written
+
+    def _prompt_text(self, choice: Choice) -> str:
+        given = self._fields.prompt[choice.index // self._fields.n]
+        return given if isinstance(given, str) else self._served.prompter.tokenizer.decode(given)
 
     def _logprobs(self, index: int, deltas: Sequence[Delta]) -> Json:
-        text = self._served.token_text
-        tokens, offsets, tops = [text(delta.token_id) for delta in deltas], [], []
-        for token, delta in zip(tokens, deltas, strict=True):
+        tokens = [self._served.token_text(delta.token_id) for delta in deltas]
+        offsets = []
+        for token in tokens:
             offsets.append(self._offsets[index])
             self._offsets[index] += len(token)
-            top: Json = {}  # tokens that are parts of a character all read U+FFFD: the likeliest keeps the key
-            for other, logprob in (*delta.top_logprobs, (delta.token_id, delta.logprob)):
-                top.setdefault(text(other), logprob)
-            tops.append(None if delta.logprob is None else top)
-        chosen = [delta.logprob for delta in deltas]
-        return {"tokens": tokens, "token_logprobs": chosen, "top_logprobs": tops, "text_offset": offsets}
+        return {
+            "tokens": tokens,
+            "token_logprobs": [delta.logprob for delta in deltas],
+            "top_logprobs": [self._alternatives(delta) for delta in deltas],
+            "text_offset": offsets,
+        }
+
+    def _alternatives(self, delta: Delta) -> Json | None:
+        """The likeliest tokens and the chosen one, by their text."""
+        if delta.logprob is None:
+            return None
+        alternatives: Json = {}
+        for token, logprob in (*delta.top_logprobs, (delta.token_id, delta.logprob)):
+            # Tokens that are parts of a character all read U+FFFD: the likeliest keeps the key.
+            alternatives.setdefault(self._served.token_text(token), logprob)
+        return alternatives
+
+
+def _scored_prompt(choice: Choice) -> Iterator[Delta]:
+    """Nothing predicts the first token, so it has no score."""
+    yield Delta(token_id=choice.prompt.ids[0])
+    for id, score in zip(choice.prompt.ids[1:], choice.start.scores, strict=False):
+        yield Delta(token_id=id, logprob=score.chosen, top_logprobs=score.top)
 
 
 def complete(served: ServedModel, fields: CompletionFields) -> Response:
     if len(fields.prompt) * fields.n > MAX_REPLIES:
         raise RequestError(f"The prompts times n are more than the limit of {MAX_REPLIES} replies.", "n")
-    sampling = fields.sampling(fields.longest or int(fields.echo), fields.logprobs)
-    answer, salt = fields.structure(fields.response_format, "response_format"), served.salt(fields.cache_salt)
-    most = served.engine.info.max_model_len - 1
-    prompts = [served.prompter.raw(raw, fields.add_special_tokens, salt, answer, most) for raw in fields.prompt]
+    only_echo = fields.echo and fields.reply_limit == 0  # the engine draws at least one token
+    sampling = fields.sampling(1 if only_echo else fields.reply_limit, fields.logprobs)
+    answer = fields.structure(fields.response_format, "response_format")
+    salt = served.salt(fields.cache_salt)
+    most_tokens = served.engine.info.max_model_len - 1
+    prompts = [served.prompter.raw(raw, fields.add_special_tokens, salt, answer, most_tokens) for raw in fields.prompt]
     scored = fields.echo and fields.logprobs is not None
     generation = Generation(served, fields, prompts, sampling, new_id("cmpl-"), scored)
     return generation.response(_Writer(generation, fields))

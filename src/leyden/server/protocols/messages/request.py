@@ -14,6 +14,11 @@ from leyden.server.protocols.hosted_tools import skip_hosted
 from leyden.server.transport import Json
 
 _SIGNED = "leyden:"
+_BLOCK_TYPES = {
+    "system": ("text",),
+    "user": ("text", "tool_result"),
+    "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
+}
 
 
 def signature(hidden_thinking: str) -> str:
@@ -41,6 +46,13 @@ class Block(Part):
                 return base64.b64decode(self.signature.removeprefix(_SIGNED)).decode()
         return self.thinking
 
+    def call(self) -> Json:
+        return {"id": self.id, "function": {"name": self.name, "arguments": self.input}}
+
+    def result(self) -> Json:
+        content = f"Error: {self.content}" if self.is_error else self.content
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
+
 
 class Turn(Part):
     role: Literal["user", "assistant", "system"]
@@ -53,8 +65,7 @@ class Turn(Part):
 
     def messages(self, at: str) -> list[Json]:
         """A user's turn holds the tools' results too, which come first."""
-        own = {"user": ("tool_result",), "assistant": ("thinking", "redacted_thinking", "tool_use"), "system": ()}
-        blocks: dict[str, list[Block]] = {kind: [] for kind in ("text", *own[self.role])}
+        blocks: dict[str, list[Block]] = {kind: [] for kind in _BLOCK_TYPES[self.role]}
         for block in self.content:
             if block.type not in blocks:
                 other = f"blocks of the type {block.type[:40]!r} are not supported in this turn"
@@ -62,12 +73,9 @@ class Turn(Part):
             blocks[block.type].append(block)
         message: Json = {"role": self.role, "content": "\n".join(block.text for block in blocks["text"] if block.text)}
         if self.role == "assistant":
-            calls = [{"id": b.id, "function": {"name": b.name, "arguments": b.input}} for b in blocks["tool_use"]]
-            message |= {"reasoning_content": "".join(b.thought() for b in blocks["thinking"]), "tool_calls": calls}
-        results = [
-            {"role": "tool", "tool_call_id": block.tool_use_id, "content": "Error: " * block.is_error + block.content}
-            for block in blocks.get("tool_result", ())
-        ]
+            message["reasoning_content"] = "".join(block.thought() for block in blocks["thinking"])
+            message["tool_calls"] = [block.call() for block in blocks["tool_use"]]
+        results = [block.result() for block in blocks.get("tool_result", ())]
         return results if results and not message["content"] else [*results, message]
 
 
@@ -80,8 +88,10 @@ class Tool(Part):
 
     def function(self) -> Json:
         fields = {"name": self.name, "description": self.description, "parameters": self.input_schema}
-        function = {key: value for key, value in fields.items() if value is not None}
-        return {"type": "function", "function": function | ({"strict": True} if self.strict else {})}
+        function: Json = {key: value for key, value in fields.items() if value is not None}
+        if self.strict:
+            function["strict"] = True
+        return {"type": "function", "function": function}
 
 
 class _Choice(Part):
@@ -132,7 +142,9 @@ class MessageFields(GenerationFields, ThinkingFields, StructureFields):
         for tool in self.tools:
             if tool.type != "custom":
                 skip_hosted(tool.type)
-        choice, enabled = self.tool_choice, self.thinking.type != "disabled" if self.thinking else None
+        choice = self.tool_choice
+        thinking_enabled = self.thinking.type != "disabled" if self.thinking else None
+        prefilled = messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"]
         return Conversation.parse(
             messages=messages,
             tools=[tool.function() for tool in self.tools if tool.type == "custom"],
@@ -140,6 +152,6 @@ class MessageFields(GenerationFields, ThinkingFields, StructureFields):
             allowed_tools=[choice.name] if choice.type == "tool" else None,
             parallel_tool_calls=not (choice.disable_parallel_tool_use or choice.type == "tool"),
             answer=self.structure(self.output_config.format or self.output_format, "output_config.format"),
-            ending="open" if messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"] else "new_turn",
-            chat_template_kwargs=self.template_settings(self.output_config.effort, enabled),
+            ending="open" if prefilled else "new_turn",
+            chat_template_kwargs=self.template_settings(self.output_config.effort, thinking_enabled),
         )

@@ -12,7 +12,9 @@ from leyden.server.protocols.messages.request import MessageFields, signature
 from leyden.server.served_model import ServedModel, new_id
 from leyden.server.transport import Json, json_response
 
-_THINKING, _TEXT = {"type": "thinking", "thinking": "", "signature": ""}, {"type": "text", "text": ""}
+_THINKING = {"type": "thinking", "thinking": "", "signature": ""}
+_TEXT = {"type": "text", "text": ""}
+# For each type of block: the type of its deltas, and the field that they fill.
 _DELTAS = {
     "thinking": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
@@ -24,28 +26,35 @@ class _Writer:
     named_events = True
 
     def __init__(self, generation: Generation, fields: MessageFields) -> None:
-        self._generation, self._choice = generation, generation.choices[0]
+        self._generation = generation
+        self._choice = generation.choices[0]
         self._hide_thinking = fields.thinking is not None and fields.thinking.display == "omitted"
         self._started = False
-        self._content: list[Json] = []
-        self._index = -1
-        self._open: Json | None = None
-        self._pieces: list[str] = []
+        self._content: list[Json] = []  # the blocks that are complete
+        self._index = -1  # of the last block that has begun
+        self._open: Json | None = None  # the block that is being written, as it began
+        self._pieces: list[str] = []  # of its text
 
     def opening(self) -> list[Json]:
         """The message starts with the first token, or the first keep-alive, so that its usage is right if it can be."""
         return []
 
     def update(self, update: Update) -> list[Json]:
-        events = self._start() + [one for event in update.events for one in self._write(event)]
-        return events + self._close() if update.delta.finish_reason else events
+        events = self._start()
+        for event in update.events:
+            events += self._write(event)
+        if update.delta.finish_reason:
+            events += self._close()
+        return events
 
     def keep_alive(self) -> list[Json]:
         """Some clients tire of pings alone."""
         events = [*self._start(), {"type": "ping"}]
         if self._index < 0:
             events += self._enter(_THINKING if self._choice.prompt.thinking else _TEXT)
-        return events + self._add("") if self._open else events
+        if self._open:
+            events += self._add("")
+        return events
 
     def closing(self) -> list[Json]:
         last = {"type": "message_delta", "delta": self._ending(), "usage": self._usage()} | self._generation.account()
@@ -81,7 +90,8 @@ class _Writer:
     def _start(self) -> list[Json]:
         if self._started:
             return []
-        self._started, empty = True, {"content": list[Json](), "stop_reason": None, "stop_sequence": None}
+        self._started = True
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         return [{"type": "message_start", "message": self._message() | empty}]
 
     def _write(self, event: Event) -> list[Json]:
@@ -103,7 +113,8 @@ class _Writer:
         if self._open is block:
             return []
         events = self._close()
-        self._open, self._pieces = block, []
+        self._open = block
+        self._pieces = []
         self._index += 1
         return [*events, {"type": "content_block_start", "index": self._index, "content_block": block}]
 
@@ -111,17 +122,23 @@ class _Writer:
         assert self._open
         self._pieces.append(piece)
         kind, field = _DELTAS[self._open["type"]]
-        return [self._delta({"type": kind, field: "" if self._open is _THINKING and self._hide_thinking else piece})]
+        hidden = self._open is _THINKING and self._hide_thinking
+        return [self._delta({"type": kind, field: "" if hidden else piece})]
 
     def _close(self) -> list[Json]:
-        block, self._open, text, events = self._open, None, "".join(self._pieces), []
-        if block is _THINKING:
-            signed = {"signature": signature(text if self._hide_thinking else "")}
-            self._content.append(_THINKING | {"thinking": "" if self._hide_thinking else text} | signed)
+        if self._open is None:
+            return []
+        text = "".join(self._pieces)
+        events = []
+        if self._open is _THINKING:
+            shown, hidden = ("", text) if self._hide_thinking else (text, "")
+            signed = {"signature": signature(hidden)}
+            self._content.append(_THINKING | {"thinking": shown} | signed)
             events.append(self._delta({"type": "signature_delta"} | signed))
-        elif block is _TEXT:
+        elif self._open is _TEXT:
             self._content.append(_TEXT | {"text": text})
-        return [*events, {"type": "content_block_stop", "index": self._index}] if block else []
+        self._open = None
+        return [*events, {"type": "content_block_stop", "index": self._index}]
 
     def _delta(self, delta: Json) -> Json:
         return {"type": "content_block_delta", "index": self._index, "delta": delta}

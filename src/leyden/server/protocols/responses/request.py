@@ -1,6 +1,7 @@
 """A request to /v1/responses, translated into a conversation. The model knows only plain functions."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Literal
@@ -74,9 +75,11 @@ class Offered:
     preface: str | None = None  # the namespace's description, which goes with its first tool
 
     def function(self, name: str) -> Json:
-        notes, parameters = [self.preface, self.tool.description], self.tool.parameters
+        notes = [self.preface, self.tool.description]
+        parameters = self.tool.parameters
         if self.tool.type == "custom":
-            parameters, form = _RAW_INPUT, self.tool.format
+            parameters = _RAW_INPUT
+            form = self.tool.format
             notes.append("Pass the raw text as `input`.")
             if form and form.definition:
                 notes.append(f"It must match this {form.syntax} grammar:\n{form.definition}")
@@ -128,39 +131,48 @@ class ResponseFields(GenerationFields, ThinkingFields, StructureFields):
     @cached_property
     def offered(self) -> dict[str, Offered]:
         """By the name that the model sees: its own, or `namespace.name` where that would be ambiguous."""
-        found = []
+        found = list(self._offered_tools())
+        uses = Counter(offered.tool.name for offered in found)
+        by_name = {}
+        for offered in found:
+            name = offered.tool.name
+            if offered.namespace and uses[name] > 1:
+                name = f"{offered.namespace}.{name}"
+            by_name[name] = offered
+        return by_name
+
+    def _offered_tools(self) -> Iterator[Offered]:
         for outer in self.tools:
             nested = outer.type == "namespace"
             for n, tool in enumerate(outer.tools if nested else [outer]):
                 if tool.type not in ("function", "custom"):
                     skip_hosted(tool.type)
+                elif nested:
+                    yield Offered(tool, outer.name, preface=outer.description if n == 0 else None)
                 else:
-                    preface = outer.description if nested and n == 0 else None
-                    found.append(Offered(tool, outer.name if nested else None, preface))
-        uses = Counter(one.tool.name for one in found)
-        return {
-            f"{one.namespace}.{one.tool.name}" if one.namespace and uses[one.tool.name] > 1 else one.tool.name: one
-            for one in found
-        }
+                    yield Offered(tool, namespace=None)
 
     def conversation(self) -> Conversation:
-        choice: Json = {"tool_choice": self.tool_choice, "parallel_tool_calls": self.parallel_tool_calls}
-        if isinstance(named := self.tool_choice, _Choice):
-            among = named.type == "allowed_tools"
-            choice |= (
-                {"tool_choice": named.mode} if among else {"tool_choice": "required", "parallel_tool_calls": False}
-            )
-            choice["allowed_tools"] = [self._shown_name(tool) for tool in (named.tools if among else [named])]
         return Conversation.parse(
             messages=self._messages(),
-            tools=[one.function(name) for name, one in self.offered.items()],
+            tools=[offered.function(name) for name, offered in self.offered.items()],
             answer=self.structure(self.text.format, "text.format"),
             chat_template_kwargs=self.template_settings(self.reasoning.effort),
-            **choice,
+            **self._tool_settings(),
         )
 
+    def _tool_settings(self) -> Json:
+        choice = self.tool_choice
+        if isinstance(choice, str):
+            return {"tool_choice": choice, "parallel_tool_calls": self.parallel_tool_calls}
+        if choice.type == "allowed_tools":
+            names = [self._shown_name(tool) for tool in choice.tools]
+            return {"tool_choice": choice.mode, "parallel_tool_calls": self.parallel_tool_calls, "allowed_tools": names}
+        return {"tool_choice": "required", "parallel_tool_calls": False, "allowed_tools": [self._shown_name(choice)]}
+
     def _shown_name(self, named: Item | _Choice) -> str:
-        return full if (full := f"{named.namespace}.{named.name}") in self.offered else named.name
+        qualified = f"{named.namespace}.{named.name}"
+        return qualified if qualified in self.offered else named.name
 
     def _messages(self) -> list[Json]:
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
@@ -172,28 +184,31 @@ class ResponseFields(GenerationFields, ThinkingFields, StructureFields):
         return messages
 
     def _append(self, item: Item, messages: list[Json]) -> None:
-        def turn(*unless: str) -> Json:
-            """The assistant's reasoning, text and calls are separate items, and one turn."""
-            if not messages or messages[-1]["role"] != "assistant" or any(messages[-1][key] for key in unless):
-                messages.append({"role": "assistant", "reasoning_content": "", "content": "", "tool_calls": []})
-            return messages[-1]
-
         if item.type == "message" and item.role == "assistant":
-            said = turn() if messages and messages[-1].get("tool_calls") else turn("content")
-            said["content"] += _text(item.content)
+            has_calls = messages and messages[-1].get("tool_calls")
+            turn = _assistant_turn(messages, unless_it_has=() if has_calls else ("content",))
+            turn["content"] += _text(item.content)
         elif item.type == "message":
             messages.append({"role": item.role, "content": _text(item.content)})
         elif item.type == "reasoning":
             thought = _text(item.content) or "\n".join(part.text for part in item.summary)
-            turn("content", "tool_calls")["reasoning_content"] += thought
+            _assistant_turn(messages, unless_it_has=("content", "tool_calls"))["reasoning_content"] += thought
         elif item.type in ("function_call", "custom_tool_call"):
             arguments = item.arguments if item.type == "function_call" else {"input": item.input}
             function = {"name": self._shown_name(item), "arguments": arguments}
-            turn()["tool_calls"].append({"id": item.call_id, "function": function})
+            _assistant_turn(messages)["tool_calls"].append({"id": item.call_id, "function": function})
         elif item.type in ("function_call_output", "custom_tool_call_output"):
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
         elif item.type != "web_search_call":  # another provider ran it, and its findings are in the text
             raise ValueError(media_refusal(item.type) or f"items of the type {item.type[:40]!r} are not supported")
+
+
+def _assistant_turn(messages: list[Json], unless_it_has: tuple[str, ...] = ()) -> Json:
+    """The last message, or else a new one. The assistant's reasoning, text and calls are separate items of one turn."""
+    goes_on = messages and messages[-1]["role"] == "assistant" and not any(messages[-1][key] for key in unless_it_has)
+    if not goes_on:
+        messages.append({"role": "assistant", "reasoning_content": "", "content": "", "tool_calls": []})
+    return messages[-1]
 
 
 def _text(content: object) -> str:

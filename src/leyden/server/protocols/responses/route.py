@@ -26,12 +26,14 @@ class _Writer:
     named_events = True
 
     def __init__(self, generation: Generation, fields: ResponseFields) -> None:
-        self._generation, self._fields, self._numbers = generation, fields, itertools.count()
+        self._generation = generation
+        self._fields = fields
+        self._sequence_numbers = itertools.count()
         self._created = int(time.time())
-        self._output: list[Json] = []
+        self._output: list[Json] = []  # the items that are done
         self._begun = 0  # items, with any call that never ended
-        self._open: Json | None = None
-        self._pieces: list[str] = []
+        self._open: Json | None = None  # the item that is being written, as it began
+        self._pieces: list[str] = []  # of its text
         self._input_key: str | None = None  # a custom tool's input is its call's first parameter
 
     def opening(self) -> list[Json]:
@@ -41,7 +43,9 @@ class _Writer:
         return [self._event("in_progress", response=self._response("in_progress"))]
 
     def update(self, update: Update) -> list[Json]:
-        events = [one for event in update.events for one in self._write(event)]
+        events = []
+        for event in update.events:
+            events += self._write(event)
         if finish := update.delta.finish_reason:
             events += self._leave("incomplete" if finish == "length" else "completed")
         return events
@@ -56,7 +60,8 @@ class _Writer:
         return [self._event("failed", response=self._response("failed") | {"error": reason})]
 
     def whole(self) -> Json:
-        usage, cut = self._generation.usage(), self._generation.choices[0].reply.finish == "length"
+        usage = self._generation.usage()
+        cut = self._generation.choices[0].reply.finish == "length"
         counts = {
             "input_tokens": usage.prompt,
             "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
@@ -69,7 +74,8 @@ class _Writer:
 
     def _response(self, status: str) -> Json:
         settings = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature", "top_p"}
-        choice, tools = self._fields.tool_choice, self._fields.tools
+        choice = self._fields.tool_choice
+        tools = [tool for tool in self._fields.tools if tool.type in ("function", "custom", "namespace")]
         return self._fields.model_dump(include=settings) | {
             "id": self._generation.id,
             "object": "response",
@@ -78,7 +84,7 @@ class _Writer:
             "status": status,
             "output": list(self._output),
             "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_unset=True),
-            "tools": [t.model_dump(exclude_unset=True) for t in tools if t.type in ("function", "custom", "namespace")],
+            "tools": [tool.model_dump(exclude_unset=True) for tool in tools],
             "store": False,
             **dict.fromkeys(("error", "incomplete_details", "usage")),
         }
@@ -90,33 +96,47 @@ class _Writer:
             case Text(text):
                 return self._enter({"type": "message", "role": "assistant", "content": []}, "msg_") + self._add(text)
             case CallStart(id, name):
-                self._input_key, offered = None, self._fields.offered.get(name)
-                call: Json = {"type": "function_call", "call_id": id, "name": offered.tool.name if offered else name}
-                call |= {"namespace": offered.namespace} if offered and offered.namespace else {}
-                if offered and offered.tool.type == "custom":
-                    return self._enter(call | {"type": "custom_tool_call", "input": ""}, "ctc_")
-                return self._enter(call | {"arguments": ""}, "fc_")
-            case Arguments(json, key, text):
-                self._input_key = self._input_key or key
-                raw = self._open and self._open["type"] == "custom_tool_call"
-                return self._add(text * (key == self._input_key) if raw else json)
+                return self._enter_call(id, name)
+            case Arguments():
+                return self._add_arguments(event)
             case CallEnd():
                 return self._close("completed")
         return []
+
+    def _enter_call(self, id: str, shown_name: str) -> list[Json]:
+        self._input_key = None
+        offered = self._fields.offered.get(shown_name)
+        call: Json = {"type": "function_call", "call_id": id, "name": offered.tool.name if offered else shown_name}
+        if offered and offered.namespace:
+            call["namespace"] = offered.namespace
+        if offered and offered.tool.type == "custom":
+            return self._enter(call | {"type": "custom_tool_call", "input": ""}, "ctc_")
+        return self._enter(call | {"arguments": ""}, "fc_")
+
+    def _add_arguments(self, arguments: Arguments) -> list[Json]:
+        assert self._open
+        if self._open["type"] != "custom_tool_call":
+            return self._add(arguments.json)
+        self._input_key = self._input_key or arguments.key
+        return self._add(arguments.text) if arguments.key == self._input_key else []
 
     def _enter(self, item: Json, prefix: str) -> list[Json]:
         if self._open and self._open["type"] == item["type"]:
             return []
         events = self._leave("completed")
-        self._open, self._pieces = {"id": new_id(prefix), "status": "in_progress"} | item, []
+        self._open = {"id": new_id(prefix), "status": "in_progress"} | item
+        self._pieces = []
         self._begun += 1
         events.append(self._event("output_item.added", output_index=self._begun - 1, item=self._open))
-        return events + ([self._about("content_part.added", part=self._part(""))] if "content" in item else [])
+        if "content" in item:
+            events.append(self._about("content_part.added", part=self._part("")))
+        return events
 
     def _add(self, piece: str) -> list[Json]:
         assert self._open
         self._pieces.append(piece)
-        return [self._about(f"{_WRITTEN[self._open['type']][0]}.delta", delta=piece)] if piece else []
+        name, _ = _WRITTEN[self._open["type"]]
+        return [self._about(f"{name}.delta", delta=piece)] if piece else []
 
     def _leave(self, status: str) -> list[Json]:
         """A call that has not ended is never done: that event is what makes a client run it."""
@@ -126,8 +146,10 @@ class _Writer:
 
     def _close(self, status: str) -> list[Json]:
         assert self._open
-        (name, field), text = _WRITTEN[self._open["type"]], "".join(self._pieces)
-        events, item = [self._about(f"{name}.done", **{field: text})], self._open | {"status": status}
+        name, field = _WRITTEN[self._open["type"]]
+        text = "".join(self._pieces)
+        events = [self._about(f"{name}.done", **{field: text})]
+        item = self._open | {"status": status}
         if "content" in item:
             item["content"] = [self._part(text)]
             events.append(self._about("content_part.done", part=self._part(text)))
@@ -139,17 +161,25 @@ class _Writer:
 
     def _part(self, text: str) -> Json:
         assert self._open
-        kind = _WRITTEN[self._open["type"]][0]
-        return {"type": kind, "text": text} | ({"annotations": []} if kind == "output_text" else {})
+        kind, _ = _WRITTEN[self._open["type"]]
+        part: Json = {"type": kind, "text": text}
+        if kind == "output_text":
+            part["annotations"] = []
+        return part
 
     def _about(self, kind: str, **fields: object) -> Json:
+        """An event about the open item."""
         assert self._open
-        fields |= {"content_index": 0} if "content" in self._open else {"name": self._open["name"]}
-        fields |= {"logprobs": []} if kind.startswith("output_text") else {}
+        if "content" in self._open:
+            fields["content_index"] = 0
+        else:
+            fields["name"] = self._open["name"]
+        if kind.startswith("output_text"):
+            fields["logprobs"] = []
         return self._event(kind, item_id=self._open["id"], output_index=self._begun - 1, **fields)
 
     def _event(self, kind: str, **fields: object) -> Json:
-        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+        return {"type": f"response.{kind}", "sequence_number": next(self._sequence_numbers), **fields}
 
 
 def respond(served: ServedModel, fields: ResponseFields) -> Response:
