@@ -75,7 +75,7 @@ async def study_of(store: RecordFolder, title: str, arms: list[Arm], workloads: 
     for record in study.evidence.runs:
         for text in filter(None, (record.cause, *(warning for cell in record.cells for warning in warnings(cell)))):
             print(f"{record.arm}: {text}", file=sys.stderr)
-        if record.cause or not all(study.evidence.sound(record, cell.name) for cell in record.cells):
+        if record.cause or not all(study.evidence.complete_cell(record, cell.name) for cell in record.cells):
             sys.exit(f"{record.id} went wrong.")
     return study
 

@@ -11,11 +11,11 @@ import yaml
 
 from leyden.errors import LeydenError
 from leyden.runtimes import docker
-from leyden.runtimes.choice import Wishes, choose
+from leyden.runtimes.choice import HostingOptions, choose
 from leyden.runtimes.hardware import Gpu, Hardware
 from leyden.runtimes.launch import Site, server
 from leyden.runtimes.preflight import preflight
-from leyden.runtimes.recipes import book
+from leyden.runtimes.recipes import recipe_book
 from tests.conftest import program
 from tests.running import invoke
 
@@ -27,7 +27,7 @@ def nothing_outside(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "a, $b 'c"))
     monkeypatch.setattr(docker, "ask", lambda *_, **__: None)
-    monkeypatch.setattr(docker, "trouble", lambda: "Docker is not installed")
+    monkeypatch.setattr(docker, "why_unavailable", lambda: "Docker is not installed")
 
 
 def planned(*arguments):
@@ -71,7 +71,7 @@ def test_auto_picks_for_the_hardware(model, gpu, recipe):
     assert f"Recipe {recipe}," in planned(model, "--gpu", gpu)[1]
 
 
-def test_wishes_replace_a_recipes_flags():
+def test_options_replace_a_recipes_flags():
     flags = ["--speculate", "mtp", "--max-model-len", 4096, "--tp", 4, "--nodes", 2, "--node-rank", 1, "--head", "h"]
     words, _ = planned("lightning", "--gpu", "b200", *flags, "--", "--seed", "{x}")
     assert json.loads(value(words, "--speculative-config"))["moe_backend"] == "triton"
@@ -100,13 +100,13 @@ def test_refusals(arguments, words):
         planned(*arguments.split())
 
 
-@pytest.mark.parametrize("recipe", [r for r in book().recipe if r.pinned_image], ids=lambda recipe: recipe.name)
+@pytest.mark.parametrize("recipe", [r for r in recipe_book().recipe if r.pinned_image], ids=lambda recipe: recipe.name)
 def test_docker_compose_reads_the_file(recipe, tmp_path):
     model = "owner/other" if not recipe.models else recipe.models[0].replace("*", "owner/other:Q4_0")
-    if model in book().kind:
-        model = f"owner/{model}" + ":Q4_0" * recipe.engine.gguf
-    choice = choose(wishes := Wishes(model, recipe=recipe.name, image=recipe.pinned_image, dry=True))
-    member = server(choice, wishes, Site("s", tmp_path / "key"), 0, "127.0.0.1", 8000)
+    if model in recipe_book().kind:
+        model = f"owner/{model}" + ":Q4_0" * recipe.runtime_spec.gguf
+    choice = choose(options := HostingOptions(model, recipe=recipe.name, image=recipe.pinned_image, dry=True))
+    member = server(choice, options, Site("s", tmp_path / "key"), 0, "127.0.0.1", 8000)
     flags = ["--recipe", recipe.name, "--image", recipe.pinned_image, "--name", "s", "--api-key-file", tmp_path / "key"]
     text = invoke("up", model, "--compose", *flags).stdout
     read = subprocess.run([program("docker-compose"), "-f", "-", "config"], input=text, capture_output=True, text=True)
@@ -123,8 +123,10 @@ def test_the_key_reaches_the_program_outside_its_command(runtime, tmp_path):
     show = (
         "import os, sys, yaml; print(os.environ.get('VLLM_API_KEY') or yaml.safe_load(open(sys.argv[-1]))['api-key'])"
     )
-    wishes = Wishes("lightning", runtime, gpu="h100", program=shlex.join([sys.executable, "-c", show]), dry=True)
-    member = server(choose(wishes), wishes, Site("s", tmp_path / "key"), 0, "127.0.0.1", 1)
+    options = HostingOptions(
+        "lightning", runtime, gpu="h100", program=shlex.join([sys.executable, "-c", show]), dry=True
+    )
+    member = server(choose(options), options, Site("s", tmp_path / "key"), 0, "127.0.0.1", 1)
     assert key not in member.for_a_shell()
     printed = subprocess.check_output(
         member.for_a_shell(), shell=True, text=True, env=os.environ | {"TMPDIR": str(tmp_path)}
@@ -146,9 +148,9 @@ def test_a_gpu_host_is_checked_first(monkeypatch, driver, free, toolkit, words):
         machine = Hardware(system="Linux", cpu="x", cpus=8, memory_bytes=1 << 37, gpus=[card])
         monkeypatch.setattr(f"leyden.runtimes.{module}.hardware", lambda machine=machine: machine)
     monkeypatch.setattr("leyden.runtimes.preflight.free_gpu_bytes", lambda: [free << 30])
-    monkeypatch.setattr(docker, "trouble", lambda: None)
+    monkeypatch.setattr(docker, "why_unavailable", lambda: None)
     monkeypatch.setattr(docker, "has_nvidia", lambda: toolkit)
     with pytest.raises(LeydenError, match=words):
-        preflight(choose(Wishes("lightning")), ["0"], force=False)
+        preflight(choose(HostingOptions("lightning")), ["0"], force=False)
     with pytest.raises(LeydenError, match="would take 2 GPUs, and this machine has 1"):
-        choose(Wishes("lightning", "vllm", replicas=2))
+        choose(HostingOptions("lightning", "vllm", replicas=2))

@@ -133,7 +133,7 @@ def bench(
     from leyden.lab.arms import Arm
     from leyden.lab.records.folder import RecordFolder
     from leyden.lab.records.schema import Configuration
-    from leyden.lab.report.study import alone
+    from leyden.lab.report.study import single_runs
     from leyden.lab.report.text import print_study
     from leyden.lab.runs import run_arm
     from leyden.lab.settings import parse
@@ -180,7 +180,7 @@ def bench(
             return await run_arm(arm, store, workloads, progress=progress, processes=processes)
 
     result = run(work())
-    study = alone([result], {result.configuration: store.get(Configuration, result.configuration)})
+    study = single_runs([result], {result.configuration: store.get(Configuration, result.configuration)})
     if as_json:
         print(json.dumps(_as_json(result, study), indent=2))
     elif result.cells:

@@ -98,13 +98,17 @@ def recipes(as_json: AsJson = False) -> None:
     """List the recipes, with their sources and whether they have been run."""
     from leyden.lab.report.tables import Row, Table
     from leyden.lab.report.text import print_table
-    from leyden.runtimes.recipes import book
+    from leyden.runtimes.recipes import recipe_book
 
     if as_json:
-        print(json.dumps([recipe.model_dump() | {"image": recipe.pinned_image} for recipe in book().recipe], indent=2))
+        print(
+            json.dumps(
+                [recipe.model_dump() | {"image": recipe.pinned_image} for recipe in recipe_book().recipe], indent=2
+            )
+        )
         return
     rows = []
-    for recipe in book().recipe:
+    for recipe in recipe_book().recipe:
         models = ", ".join(recipe.models).replace("*", "any") or "others"
         rows.append(Row([recipe.name, models, recipe.about, recipe.source, recipe.run or "never"]))
     print_table(screen(), Table("", ["Recipe", "Models", "What for", "Source", "Run by this project"], rows))

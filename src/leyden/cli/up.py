@@ -77,7 +77,7 @@ def up(
     from leyden.client.target import base_url
     from leyden.lab.guard.startup import guard_new_server
     from leyden.runtimes import hosting, launch, services
-    from leyden.runtimes.choice import Wishes, choose
+    from leyden.runtimes.choice import HostingOptions, choose
     from leyden.runtimes.process import free_port
 
     dry = dry_run or compose
@@ -99,7 +99,7 @@ def up(
         if wrong:
             raise typer.BadParameter(reason, param_hint=flag)
     launch.check_flags(flags or ())
-    wishes = Wishes(
+    options = HostingOptions(
         model=model,
         runtime=runtime,
         recipe=recipe,
@@ -120,14 +120,14 @@ def up(
         force=force,
         dry=dry,
     )
-    name = name or services.name_for(launch.served_name(wishes))
+    name = name or services.name_for(launch.served_name(options))
     own_key = services.folder_of(name) / "key"
     key_file = api_key_file.expanduser().absolute() if api_key_file else own_key
     site = launch.Site(name, key_file, "127.0.0.1" if host == "localhost" else host)
-    choice = choose(wishes) if replicas else None
+    choice = choose(options) if replicas else None
     if choice:
-        print("\n".join(choice.account), file=sys.stderr)
-    deployment = hosting.Deployment(wishes, choice, site, port or free_port(), workers)
+        print("\n".join(choice.explanation), file=sys.stderr)
+    deployment = hosting.Deployment(options, choice, site, port or free_port(), workers)
     if dry:
         _print_plan(deployment, compose)
         return

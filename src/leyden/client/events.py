@@ -17,10 +17,11 @@ class EventSplitter:
         events = []
         for line in lines:
             if line.startswith(b"data:"):
-                self._data.append(line[5:].strip())
+                self._data.append(line.removeprefix(b"data:").strip())
             elif line in (b"", b"\r"):
-                events += [b"\n".join(self._data)] if self._data else []
-                self._data, self._size = [], 0
+                events.append(b"\n".join(self._data))
+                self._data = []
+                self._size = 0
         if self._size > MOST_EVENT_MIB << 20:
             raise ValueError(f"an event is larger than {MOST_EVENT_MIB} MiB")
         self.done |= b"[DONE]" in events

@@ -15,7 +15,10 @@ from leyden.client.reply import CHAT, COMPLETIONS, MESSAGES, Json, Reply, error_
 from leyden.client.target import Target
 from leyden.errors import LeydenError
 
-_CONNECT_SECONDS, _QUESTION_SECONDS, _AT_ONCE_SECONDS = 30, 60, 0.1
+_CONNECT_SECONDS = 30
+_QUESTION_SECONDS = 60
+_AT_ONCE_SECONDS = 0.1
+_MOST_ERROR_CHARACTERS = 400
 MALFORMED = (ValueError, TypeError, AttributeError, LookupError, RecursionError)
 
 
@@ -26,12 +29,14 @@ class UnreachableError(LeydenError):
 class Client:
     def __init__(self, target: Target) -> None:
         self.target = target
+        headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+        if target.key:
+            headers["Authorization"] = f"Bearer {target.key}"
         tracing = aiohttp.TraceConfig()
         tracing.on_connection_reuseconn.append(_note_reuse)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),  # a pool's limit would be a hidden queue
-            headers={"Content-Type": "application/json", "Accept-Encoding": "identity"}
-            | ({"Authorization": f"Bearer {target.key}"} if target.key else {}),
+            headers=headers,
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=target.silence),
             cookie_jar=aiohttp.DummyCookieJar(),
             trace_configs=[tracing],
@@ -81,7 +86,9 @@ class Client:
         except MALFORMED as error:
             reply.error = f"the stream is malformed: {error}"
         if reply.error:
-            reply.error = (reply.error.replace(self.target.key, "[key]") if self.target.key else reply.error)[:400]
+            if self.target.key:
+                reply.error = reply.error.replace(self.target.key, "[key]")
+            reply.error = reply.error[:_MOST_ERROR_CHARACTERS]
         reply.ended = clock()
         return reply
 
@@ -89,8 +96,10 @@ class Client:
         self, route: str, body: Json | None, headers: Mapping[str, str] | None = None
     ) -> aiohttp.ClientResponse:
         data = None if body is None else json.dumps(body, default=str).encode()
+        clock = asyncio.get_running_loop().time
         while True:
-            attempt, began = {"reused": False}, asyncio.get_running_loop().time()
+            attempt = {"reused": False}
+            began = clock()
             try:
                 return await self._session.request(
                     "GET" if body is None else "POST", self.target.url + route,
@@ -98,7 +107,7 @@ class Client:
                 )  # fmt: skip
             except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError):
                 # A server may close an idle connection just as it is taken up. Any later, it has dropped a request.
-                if not attempt["reused"] or asyncio.get_running_loop().time() > began + _AT_ONCE_SECONDS:
+                if not attempt["reused"] or clock() > began + _AT_ONCE_SECONDS:
                     raise
 
     async def _read(self, response: aiohttp.ClientResponse, route: str, reply: Reply) -> None:
@@ -108,9 +117,11 @@ class Client:
                 message = error_message(json.loads(text))
             except ValueError:
                 message = error_message(text)
-            reply.error = f"{'the reply was not streamed' if response.status == 200 else response.status}: {message}"
+            fault = "the reply was not streamed" if response.status == 200 else response.status
+            reply.error = f"{fault}: {message}"
             return
-        clock, splitter = asyncio.get_running_loop().time, EventSplitter()
+        clock = asyncio.get_running_loop().time
+        splitter = EventSplitter()
         async for received in response.content.iter_any():
             now = clock()
             for event in splitter.feed(received):
@@ -129,8 +140,14 @@ async def status_of(url: str) -> int | None:
     """Of its /health, which needs no key. Some servers answer 503 while they load, and some have no such route."""
     async with Client(Target(url)) as client:
         with suppress(UnreachableError):
-            return 404 if (status := (await client.fetch("/health"))[0]) == 501 else status
+            status, _ = await client.fetch("/health")
+            return 404 if status == 501 else status
     return None
+
+
+async def is_up(url: str) -> bool:
+    status = await status_of(url)
+    return status is not None and status < 500
 
 
 async def _note_reuse(_: object, context: SimpleNamespace, __: object) -> None:

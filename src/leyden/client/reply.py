@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 Json: TypeAlias = dict[str, Any]
-CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 
 
 @dataclass
@@ -47,20 +50,29 @@ class Reply:
         """The server understood the request and declined it. llama.cpp says so with 501."""
         return self.status in (400, 404, 405, 413, 422, 501)
 
+    @property
+    def first_token_seconds(self) -> float:
+        """Until its end, if it had no token."""
+        return (self.chunks[0] if self.chunks else self.ended) - self.sent
+
     def take(self, route: str, event: Json, now: float) -> None:
+        """Adds one event of the stream."""
         if event.get("error") or event.get("object") == "error" or event.get("type") == "error":
-            self.error, self.declined = error_message(event), not self.chunks
-            if isinstance(code := dig(event, "error", "code"), int) and not self.chunks:
+            self.error = error_message(event)
+            self.declined = not self.chunks
+            code = dig(event, "error", "code")
+            if self.declined and isinstance(code, int):
                 self.status = code  # some servers open the stream before they look at the request
             return
-        thought = len(self.reasoning)
-        output = _READERS[route](self, event)
-        if output or len(self.reasoning) > thought:
-            if not self.chunks:
-                self.first_chunk_tokens = self.output_tokens if event.get("usage") else len(self.output_ids) or None
-            self.chunks.append(now)
-            if output and self.first_output is None:
-                self.first_output = now
+        reasoning_before = len(self.reasoning)
+        has_output = _READERS[route](self, event)
+        if not has_output and len(self.reasoning) == reasoning_before:
+            return
+        if not self.chunks:
+            self.first_chunk_tokens = self.output_tokens if event.get("usage") else (len(self.output_ids) or None)
+        self.chunks.append(now)
+        if has_output and self.first_output is None:
+            self.first_output = now
 
 
 def dig(value: Any, *path: str | int) -> Any:
@@ -74,6 +86,7 @@ def dig(value: Any, *path: str | int) -> Any:
 
 
 def count(*candidates: Any) -> int | None:
+    """The first that is a plausible count."""
     return next((value for value in candidates if type(value) is int and 0 <= value < 1 << 53), None)
 
 
@@ -82,25 +95,32 @@ def error_message(body: Any) -> str:
     return " ".join(str(found).split())
 
 
-def _openai(reply: Reply, event: Json) -> bool:
+def _openai_choice(reply: Reply, choice: Json) -> bool:
     output = False
-    for choice in event.get("choices") or ():
-        delta = choice.get("delta") or choice.get("message") or {}
-        reply.reasoning += delta.get("reasoning_content") or delta.get("reasoning") or ""
-        if text := delta.get("content") or choice.get("text"):
-            reply.text += text
+    delta = choice.get("delta") or choice.get("message") or {}
+    reply.reasoning += delta.get("reasoning_content") or delta.get("reasoning") or ""
+    if text := delta.get("content") or choice.get("text"):
+        reply.text += text
+        output = True
+    for place, part in enumerate(delta.get("tool_calls") or ()):
+        call = reply.calls.setdefault(part.get("index", place), ToolCall())
+        function = part.get("function") or {}
+        call.id = part.get("id") or call.id
+        call.name += function.get("name") or ""
+        call.arguments += function.get("arguments") or ""
+        if function.get("name") or function.get("arguments"):
             output = True
-        for place, part in enumerate(delta.get("tool_calls") or ()):
-            call, function = reply.calls.setdefault(part.get("index", place), ToolCall()), part.get("function") or {}
-            call.id = part.get("id") or call.id
-            call.name += function.get("name") or ""
-            call.arguments += function.get("arguments") or ""
-            output |= bool(function.get("name") or function.get("arguments"))
-        reply.finish = choice.get("finish_reason") or reply.finish
-        reply.output_ids += choice.get("token_ids") or ()
-        reply.prompt_ids = choice.get("prompt_token_ids") or reply.prompt_ids
-        if logprobs := choice.get("logprobs"):
-            reply.logprobs += logprobs.get("token_logprobs") or [t["logprob"] for t in logprobs.get("content") or ()]
+    reply.finish = choice.get("finish_reason") or reply.finish
+    reply.output_ids += choice.get("token_ids") or ()
+    reply.prompt_ids = choice.get("prompt_token_ids") or reply.prompt_ids
+    if logprobs := choice.get("logprobs"):
+        tokens = logprobs.get("content") or ()  # of a chat; a completion has a plain list
+        reply.logprobs += logprobs.get("token_logprobs") or [token["logprob"] for token in tokens]
+    return output
+
+
+def _openai(reply: Reply, event: Json) -> bool:
+    outputs = [_openai_choice(reply, choice) for choice in event.get("choices") or ()]
     reply.prompt_ids = event.get("prompt_token_ids") or reply.prompt_ids
     if timings := event.get("timings") or event.get("metrics"):
         reply.timings = {name: value for name, value in timings.items() if count(value) or type(value) is float}
@@ -112,7 +132,7 @@ def _openai(reply: Reply, event: Json) -> bool:
         reply.cached_tokens = count(dig(usage, "prompt_tokens_details", "cached_tokens"), reply.cached_tokens)
         detailed = dig(usage, "completion_tokens_details", "reasoning_tokens")
         reply.reasoning_tokens = count(detailed, usage.get("reasoning_tokens"))
-    return output
+    return any(outputs)
 
 
 def _responses(reply: Reply, event: Json) -> bool:
@@ -120,7 +140,8 @@ def _responses(reply: Reply, event: Json) -> bool:
     if kind.endswith(".delta") and "reasoning" in kind:
         reply.reasoning += event["delta"]
     elif kind.endswith(".delta"):
-        reply.text += event["delta"] if kind == "response.output_text.delta" else ""
+        if kind == "response.output_text.delta":
+            reply.text += event["delta"]
         return bool(event["delta"])
     elif kind == "response.output_item.added":
         return bool(dig(event, "item", "name"))
@@ -128,8 +149,10 @@ def _responses(reply: Reply, event: Json) -> bool:
         reply.error = error_message(event["response"])
     elif kind in ("response.completed", "response.incomplete") or event.get("object") == "response":
         response = event.get("response", event)
-        reply.finish, usage = "length" if response.get("status") == "incomplete" else "stop", response.get("usage")
-        reply.prompt_tokens, reply.output_tokens = count(dig(usage, "input_tokens")), count(dig(usage, "output_tokens"))
+        reply.finish = "length" if response.get("status") == "incomplete" else "stop"
+        usage = response.get("usage")
+        reply.prompt_tokens = count(dig(usage, "input_tokens"))
+        reply.output_tokens = count(dig(usage, "output_tokens"))
         reply.cached_tokens = count(dig(usage, "input_tokens_details", "cached_tokens"))
         reply.reasoning_tokens = count(dig(usage, "output_tokens_details", "reasoning_tokens"))
     return False

@@ -39,7 +39,7 @@ def _entries(value: Any) -> list[Json]:
     return [entry for entry in value if isinstance(entry, dict)] if isinstance(value, list) else []
 
 
-async def _cards(client: Client) -> list[Json]:
+async def _model_cards(client: Client) -> list[Json]:
     status, text = await client.fetch("/v1/models")
     if status in (401, 403):
         advice = "The key was refused" if client.target.key else "It needs a key; give a key file"
@@ -54,7 +54,7 @@ async def _cards(client: Client) -> list[Json]:
 
 async def identify(client: Client) -> Runtime:
     """It also settles the client's model. Ollama and LM Studio know a context only once the model is loaded."""
-    cards = await _cards(client)
+    cards = await _model_cards(client)
     if client.target.model is None:
         if len({str(card.get("root") or card["id"]) for card in cards}) > 1:
             names = ", ".join(card["id"] for card in cards[:12])
@@ -62,7 +62,7 @@ async def identify(client: Client) -> Runtime:
         client.target = replace(client.target, model=cards[0]["id"] if cards else "default")
     model = str(client.target.model)
     card = next((card for card in cards if card["id"] == model), cards[0] if len(cards) == 1 else {})
-    name, found = await _particulars(client, model, card)
+    name, found = await _recognise(client, model, card)
     template = found.pop("template", None)
     return Runtime(
         name=name,
@@ -73,7 +73,8 @@ async def identify(client: Client) -> Runtime:
     )
 
 
-async def _particulars(client: Client, model: str, card: Json) -> tuple[str, Json]:
+async def _recognise(client: Client, model: str, card: Json) -> tuple[str, Json]:
+    """The runtime's name, and what its own routes say."""
     match name := _OWNERS.get(str(card.get("owned_by")), "unknown"):
         case "leyden" | "vllm":
             template = dig(await client.ask("/tokenizer_info"), "chat_template")
@@ -89,23 +90,40 @@ async def _particulars(client: Client, model: str, card: Json) -> tuple[str, Jso
                 "quantization": dig(props, "model_ftype"),
                 "template": dig(props, "chat_template"),
             }
-    if version := dig(await client.ask("/api/version"), "version"):
-        running = _entries(dig(await client.ask("/api/ps"), "models"))
-        loaded = next((entry for entry in running if entry.get("name") in (model, f"{model}:latest")), {})
-        shown = await client.ask("/api/show", {"model": model})
-        return "ollama", {
-            "version": version,
-            "context": loaded.get("context_length"),
-            "weights_digest": loaded.get("digest"),
-            "quantization": dig(shown, "details", "quantization_level"),
-            "template": dig(shown, "template"),
-        }
-    if models := [m for m in _entries(dig(await client.ask("/api/v1/models"), "models")) if "loaded_instances" in m]:
-        instances = [(m, instance) for m in models for instance in _entries(m["loaded_instances"])]
-        entry, instance = next((pair for pair in instances if pair[1].get("id") == model), ({}, {}))
-        context, quantization = dig(instance, "config", "context_length"), dig(entry, "quantization", "name")
-        return "lmstudio", {"context": context, "quantization": quantization}
-    return name, {}
+    if found := await _ask_ollama(client, model):
+        return "ollama", found
+    if found := await _ask_lmstudio(client, model):
+        return "lmstudio", found
+    return "unknown", {}
+
+
+async def _ask_ollama(client: Client, model: str) -> Json | None:
+    version = dig(await client.ask("/api/version"), "version")
+    if not version:
+        return None
+    running = _entries(dig(await client.ask("/api/ps"), "models"))
+    loaded = next((entry for entry in running if entry.get("name") in (model, f"{model}:latest")), {})
+    shown = await client.ask("/api/show", {"model": model})
+    return {
+        "version": version,
+        "context": loaded.get("context_length"),
+        "weights_digest": loaded.get("digest"),
+        "quantization": dig(shown, "details", "quantization_level"),
+        "template": dig(shown, "template"),
+    }
+
+
+async def _ask_lmstudio(client: Client, model: str) -> Json | None:
+    listed = _entries(dig(await client.ask("/api/v1/models"), "models"))
+    entries = [entry for entry in listed if "loaded_instances" in entry]
+    if not entries:
+        return None
+    for entry in entries:
+        for instance in _entries(entry["loaded_instances"]):
+            if instance.get("id") == model:
+                context = dig(instance, "config", "context_length")
+                return {"context": context, "quantization": dig(entry, "quantization", "name")}
+    return {"context": None, "quantization": None}
 
 
 async def count_text(client: Client, text: str) -> int | None:

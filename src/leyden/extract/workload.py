@@ -71,7 +71,7 @@ class _Outcome:
 
 class Extract(Workload):
     kind = "extract"
-    small: ClassVar[Json] = {"max_tokens": 512}
+    quick_settings: ClassVar[Json] = {"max_tokens": 512}
 
     paths: OneOrMore[File]
     kinds: dict[str, str] = Field(KINDS, min_length=1, max_length=64)

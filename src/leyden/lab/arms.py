@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 import shlex
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from itertools import pairwise
@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from leyden.client.http import status_of
+from leyden.client.http import is_up
 from leyden.client.target import SILENCE_SECONDS, Target, base_url
 from leyden.errors import LeydenError
 from leyden.keys import read_key
@@ -49,14 +49,15 @@ class Arm(Settings):
 
     @field_validator("command", mode="before")
     @classmethod
-    def _words(cls, command: Any) -> Any:
+    def _split_command(cls, command: Any) -> Any:
         return shlex.split(command.replace("\\\n", " ")) if isinstance(command, str) else command
 
     @model_validator(mode="after")
     def _reachable(self) -> Self:
         if not (self.url or self.command):
             raise ValueError("it needs a url or a command")
-        if not self.url and not any("{port}" in text for text in (*(self.command or ()), *self.env.values())):
+        texts = [*(self.command or ()), *self.env.values()]
+        if not self.url and not any("{port}" in text for text in texts):
             raise ValueError("the command needs {port} where its port goes, or the arm a url")
         try:
             self.address(1)
@@ -81,10 +82,10 @@ class Arm(Settings):
     @asynccontextmanager
     async def start(self, log: Path) -> AsyncIterator[Started]:
         """It does not wait for the server."""
-        port = free_port() if self.command else 0
         if not self.command:
-            yield Started(self.address(port), None)
+            yield Started(self.address(0), None)
             return
+        port = free_port()
         command = [os.path.expanduser(word).replace("{port}", str(port)) for word in self.command]  # noqa: PTH111
         env = {name: value.replace("{port}", str(port)) for name, value in self.env.items()}
         async with running(command, log, env, self.folder) as program:
@@ -93,24 +94,29 @@ class Arm(Settings):
     async def ready(self, server: Started) -> None:
         try:
             async with asyncio.timeout(self.start_timeout):
-                while (await status_of(server.url) or 503) >= 500:
+                while not await is_up(server.url):
                     if server.program and server.program.status is not None:
                         raise StartError(server.program.cause())
                     await asyncio.sleep(0.05)
         except TimeoutError:
             raise TimeoutError(f"it was not ready after {self.start_timeout:g} s") from None
 
+    def _secrets(self) -> Iterator[str]:
+        """The values of flags, variables and fields that are named like secrets."""
+        flags = [(flag, value) for flag, value in pairwise(self.command or []) if flag.startswith("-")]
+        for name, value in (*flags, *self.env.items(), *self.extra.items()):
+            if _SECRET_NAME.fullmatch(name) and isinstance(value, str) and value:
+                is_small_number = value.isdigit() and len(value) < 6  # such as a token's id
+                if not is_small_number:
+                    yield value
+
     def without_secrets(self, text: str) -> str:
         """A record holds no key, and no home folder."""
-        words = self.command or []
-        flagged = ((flag, word) for flag, word in pairwise(words) if flag.startswith("-"))
-        for name, value in (*flagged, *self.env.items(), *self.extra.items()):
-            if _SECRET_NAME.fullmatch(name) and isinstance(value, str) and not (value.isdigit() and len(value) < 6):
-                text = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", "[hidden]", text) if value else text
-        home = str(Path.home()).rstrip("/")
-        return _SECRET_SETTING.sub(
-            r"\1[hidden]", re.sub(rf"(?<![\w/]){re.escape(home)}/", "~/", text) if home else text
-        )
+        for secret in self._secrets():
+            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "[hidden]", text)
+        if home := str(Path.home()).rstrip("/"):
+            text = re.sub(rf"(?<![\w/]){re.escape(home)}/", "~/", text)
+        return _SECRET_SETTING.sub(r"\1[hidden]", text)
 
     def public(self) -> dict[str, Any]:
         clean = self.without_secrets
@@ -131,5 +137,7 @@ class Arm(Settings):
             except OSError as error:
                 raise LeydenError(f"{path} cannot be read: {error.strerror}.") from None
 
-        paths = [file for path in self.weights or () for file in ([path] if path.is_file() else sorted(path.iterdir()))]
+        paths: list[Path] = []
+        for path in self.weights or ():
+            paths += [path] if path.is_file() else sorted(path.iterdir())
         return {path.name: await asyncio.to_thread(sha256, path) for path in paths if path.is_file()}

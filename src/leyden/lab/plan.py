@@ -45,10 +45,12 @@ def require_distinct(what: str, names: list[str]) -> None:
         raise LeydenError(f"Two {what}s are called {twice[0]}; give each its own name.")
 
 
-def _tables(given: dict[str, Any], name: str, path: Path) -> list[dict[str, Any]]:
+def _pop_tables(given: dict[str, Any], name: str, path: Path) -> list[dict[str, Any]]:
     """People write [[arm]], [[arms]] and, for a single one, [arm]."""
-    found = [given.pop(spelling, []) for spelling in (name, f"{name}s")]
-    tables = [table for value in found for table in (value if isinstance(value, list) else [value])]
+    tables = []
+    for spelling in (name, f"{name}s"):
+        value = given.pop(spelling, [])
+        tables += value if isinstance(value, list) else [value]
     if not tables or not all(isinstance(table, dict) for table in tables):
         raise LeydenError(f"{path} needs at least one [[{name}]] table.")
     return tables
@@ -67,14 +69,15 @@ def read_plan(path: Path, kinds: Mapping[str, type[Workload]] = KINDS) -> Plan:
         given = tomllib.loads("".join(read_lines(path, "plan", MOST_PLAN_MIB)))
     except (ValueError, RecursionError) as error:
         raise LeydenError(f"The plan {path} is not TOML: {error}.") from None
-    folder, workloads = path.parent.absolute(), []
-    arms = [_arm(table, f"{path}, arm {n}", folder) for n, table in enumerate(_tables(given, "arm", path), 1)]
-    for n, table in enumerate(_tables(given, "workload", path), 1):
-        if not isinstance(kind := table.pop("kind", None), str) or kind not in kinds:
+    folder = path.parent.absolute()
+    arms = [_arm(table, f"{path}, arm {n}", folder) for n, table in enumerate(_pop_tables(given, "arm", path), 1)]
+    workloads = []
+    for n, table in enumerate(_pop_tables(given, "workload", path), 1):
+        kind = table.pop("kind", None)
+        if not isinstance(kind, str) or kind not in kinds:
             raise LeydenError(f"{path}, workload {n}: kind must be one of {', '.join(kinds)}.")
         workloads.append(parse(kinds[kind], table, f"{path}, workload {n}", folder))
     require_distinct("arm", [arm.name for arm in arms])
     require_distinct("workload", [workload.label for workload in workloads])
-    return parse(
-        Plan, {"title": path.stem[:100]} | given | {"folder": folder, "arms": arms, "workloads": workloads}, str(path)
-    )
+    settings = {"title": path.stem[:100], **given, "folder": folder, "arms": arms, "workloads": workloads}
+    return parse(Plan, settings, str(path))

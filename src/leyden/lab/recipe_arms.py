@@ -16,13 +16,13 @@ from leyden.keys import read_or_create_key
 from leyden.lab.arms import Arm, Started
 from leyden.lab.settings import Settings, Tokens, parse
 from leyden.runtimes import docker, hosting, launch
-from leyden.runtimes.choice import Choice, Wishes, choose
+from leyden.runtimes.choice import Choice, HostingOptions, choose
 from leyden.runtimes.preflight import preflight
 
 _SERVICE = "lab.compare"
 
 
-class _Wanted(Settings):
+class _RecipeSettings(Settings):
     recipe: str
     model: str
     context: Tokens | None = None
@@ -50,7 +50,9 @@ class RecipeArm(Arm):
 
     async def weight_hashes(self) -> dict[str, str]:
         receipt = self._choice.model.receipt
-        return {e.path: str(e.sha256) for e in receipt.manifest.entries} if receipt else await super().weight_hashes()
+        if not receipt:
+            return await super().weight_hashes()
+        return {entry.path: str(entry.sha256) for entry in receipt.manifest.entries}
 
     @asynccontextmanager
     async def start(self, log: Path) -> AsyncIterator[Started]:
@@ -63,23 +65,28 @@ class RecipeArm(Arm):
 
 
 def recipe_arm(table: dict[str, Any], where: str, folder: Path) -> Arm:
-    wanted = parse(_Wanted, {name: value for name, value in table.items() if name in _Wanted.model_fields}, where)
-    rest = {name: value for name, value in table.items() if name not in _Wanted.model_fields}
+    of_recipe = {name: value for name, value in table.items() if name in _RecipeSettings.model_fields}
+    rest = {name: value for name, value in table.items() if name not in of_recipe}
+    wanted = parse(_RecipeSettings, of_recipe, where)
     if clashing := {"url", "command"} & set(rest):
         raise LeydenError(f"{where}: {clashing.pop()} contradicts recipe.")
     try:
-        launch.check_flags(flags := shlex.split(wanted.flags) if isinstance(wanted.flags, str) else wanted.flags)
+        flags = shlex.split(wanted.flags) if isinstance(wanted.flags, str) else wanted.flags
+        launch.check_flags(flags)
         model = str(folder / wanted.model) if (folder / wanted.model).exists() else wanted.model
-        wishes = replace(Wishes(**dict(wanted)), model=model, flags=flags)
-        choice, site = choose(wishes), launch.Site(_SERVICE, home() / "compare.key")
-        member = launch.server(choice, wishes, site, 0, site.host, "{port}")
+        options = replace(HostingOptions(**dict(wanted)), model=model, flags=flags)
+        choice = choose(options)
+        site = launch.Site(_SERVICE, home() / "compare.key")
+        member = launch.server(choice, options, site, 0, site.host, "{port}")
     except (LeydenError, ValueError) as error:
         raise LeydenError(f"{where}: {error}") from None
     given = {"name": choice.recipe.name, "gpus": choice.demand.devices} | rest
-    given |= {"command": member.command, "api_key_file": site.key_file, "model": launch.served_name(wishes)}
+    given |= {"command": member.command, "api_key_file": site.key_file, "model": launch.served_name(options)}
     arm = parse(RecipeArm, given, where, folder)
     arm = arm.model_copy(update={"env": member.process_env | arm.env})
-    arm._choice, arm._gpus, arm._force = choice, hosting.gpus_of([member]), wanted.force
+    arm._choice = choice
+    arm._gpus = hosting.gpus_of([member])
+    arm._force = wanted.force
     # Not in `check`, where an earlier arm's download would come first.
-    print(f"{arm.name}:", *choice.account, sep="\n  ", file=sys.stderr)
+    print(f"{arm.name}:", *choice.explanation, sep="\n  ", file=sys.stderr)
     return arm

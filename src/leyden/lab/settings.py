@@ -42,16 +42,26 @@ OneOrMore: TypeAlias = Annotated[
 
 
 def parse(shape: type[S], given: object, where: str, folder: Path | None = None) -> S:
+    """Relative paths are taken from `folder`."""
     try:
         return shape.model_validate(given, context=folder)
     except ValidationError as error:
-        first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
-        name = ".".join(part for part in first["loc"] if isinstance(part, str))
-        if first["type"] == "extra_forbidden":
-            close = difflib.get_close_matches(name, shape.model_fields, 1)
-            advice = f"did you mean {close[0]}?" if close else f"there are {', '.join(shape.model_fields)}."
-            raise LeydenError(f"{where}: {name} is not a setting; {advice}") from None
-        message = first["msg"].removeprefix("Value error, ")
-        if name and first["type"] != "missing" and not isinstance(first["input"], dict):
-            name += f" is {first['input']!r:.60}"
-        raise LeydenError(f"{where}: {name + ': ' if name else ''}{message[0].lower()}{message[1:]}.") from None
+        raise LeydenError(f"{where}: {_first_mistake(shape, error)}") from None
+
+
+def _first_mistake(shape: type[BaseModel], error: ValidationError) -> str:
+    """An unknown name comes first, since a misspelt setting is also a missing one."""
+    unknown = [found for found in error.errors() if found["type"] == "extra_forbidden"]
+    first = (unknown or error.errors())[0]
+    name = ".".join(part for part in first["loc"] if isinstance(part, str))
+    if unknown:
+        close = difflib.get_close_matches(name, shape.model_fields, 1)
+        advice = f"did you mean {close[0]}?" if close else f"there are {', '.join(shape.model_fields)}."
+        return f"{name} is not a setting; {advice}"
+    message = first["msg"].removeprefix("Value error, ")
+    message = f"{message[0].lower()}{message[1:]}."
+    if not name:
+        return message
+    if first["type"] == "missing" or isinstance(first["input"], dict):
+        return f"{name}: {message}"
+    return f"{name} is {first['input']!r:.60}: {message}"

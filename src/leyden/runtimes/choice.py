@@ -17,13 +17,13 @@ from leyden.models import architecture
 from leyden.runtimes import devices, docker
 from leyden.runtimes.devices import Device
 from leyden.runtimes.fit import Demand, fit, require_fit
-from leyden.runtimes.recipes import Flags, Recipe, book, family_of, parse_flags
+from leyden.runtimes.recipes import Family, Flags, Recipe, family_of, parse_flags, recipe_book
 
 _WORKSPACE_ALLOWANCE = 3 << 30  # for another runtime, whose need is unknown
 
 
 @dataclass(frozen=True)
-class Wishes:
+class HostingOptions:
     """What the user has asked for. None leaves it to the recipe."""
 
     model: str
@@ -66,12 +66,19 @@ class Choice:
         return replace(self.demand, context=self.demand.context or 1)
 
     @property
-    def account(self) -> list[str]:
+    def explanation(self) -> list[str]:
         """What a user should read before anything is fetched or started."""
-        recipe, how = self.recipe, "in a container" if self.image else "as a local program"
+        recipe = self.recipe
+        how = "in a container" if self.image else "as a local program"
         tried = f"Leyden has run it {recipe.run}" if recipe.run else "Leyden's makers have never started it"
-        lines = [f"Recipe {recipe.name}, {how}: {recipe.about}.", f"Its source is {recipe.source}. {tried}."]
-        return [*self.reasons, *lines, *filter(None, [recipe.note])]
+        lines = [
+            *self.reasons,
+            f"Recipe {recipe.name}, {how}: {recipe.about}.",
+            f"Its source is {recipe.source}. {tried}.",
+        ]
+        if recipe.note:
+            lines.append(recipe.note)
+        return lines
 
 
 def pin_of(model: Reference) -> str | None:
@@ -85,113 +92,157 @@ def pin_of(model: Reference) -> str | None:
 def _kinds(model: Reference) -> set[str]:
     name = model.source.repository if model.source else model.destination().name
     config = None if model.gguf else model.outline()[0]
-    return {label for label, kind in book().kind.items() if kind.covers(name, config and config.get("model_type"))}
+    return {
+        label for label, kind in recipe_book().kind.items() if kind.covers(name, config and config.get("model_type"))
+    }
 
 
-def _option(recipe: Recipe, options: dict[str, str], value: str, flag: str) -> str:
-    if value not in options:
-        raise LeydenError(f"{recipe.runtime} takes {flag} {' or '.join(options)}, not {value}")
-    return options[value]
+def _flags_for(recipe: Recipe, option: str, value: str, flags_by_value: dict[str, str]) -> str:
+    """The runtime's own flags for the value of one of `leyden up`'s options."""
+    if value not in flags_by_value:
+        raise LeydenError(f"{recipe.runtime} takes {option} {' or '.join(flags_by_value)}, not {value}")
+    return flags_by_value[value]
 
 
-def _flags(recipe: Recipe, wishes: Wishes, pin: str | None, speculate: str) -> Flags:
-    engine = recipe.engine
-    texts = [family_of(pin).flags.get(recipe.runtime, ""), recipe.flags]
-    texts.append(_option(recipe, engine.speculate | recipe.drafters, speculate, "--speculate"))
-    if wishes.kv_cache_dtype:
-        texts.append(_option(recipe, engine.kv_cache_dtype, wishes.kv_cache_dtype, "--kv-cache-dtype"))
-    if (wishes.tensor_parallel or 1) > 1 or wishes.nodes > 1:
-        if not (engine.tensor_parallel and engine.nodes) or recipe.on_cpu:
+def _flags(recipe: Recipe, options: HostingOptions, family: Family, speculate: str) -> Flags:
+    """The family's, then the recipe's, then the user's."""
+    spec = recipe.runtime_spec
+    texts = [family.flags.get(recipe.runtime, ""), recipe.flags]
+    texts.append(_flags_for(recipe, "--speculate", speculate, spec.speculate | recipe.drafters))
+    if options.kv_cache_dtype:
+        texts.append(_flags_for(recipe, "--kv-cache-dtype", options.kv_cache_dtype, spec.kv_cache_dtype))
+    if (options.tensor_parallel or 1) > 1 or options.nodes > 1:
+        if not (spec.tensor_parallel and spec.nodes) or recipe.on_cpu:
             raise LeydenError(f"{recipe.name} cannot spread a model over GPUs or machines")
-        if wishes.nodes > 1:
-            texts.append(engine.nodes.format(nodes=wishes.nodes, rank=wishes.node_rank, head=wishes.head))
-            texts += [f"{engine.tensor_parallel} {wishes.nodes}", engine.follower if wishes.node_rank else ""]
+        if options.nodes > 1:
+            texts.append(spec.nodes.format(nodes=options.nodes, rank=options.node_rank, head=options.head))
+            texts.append(f"{spec.tensor_parallel} {options.nodes}")
+            if options.node_rank:
+                texts.append(spec.follower)
     flags = parse_flags(*texts)
-    streams = (wishes.concurrency or 1) if engine.context_is_shared else 1
-    threads = max(1, machine.default_threads() // wishes.replicas) if recipe.on_cpu and wishes.replicas > 1 else None
-    for flag, value in (
-        (engine.context, wishes.context and wishes.context * streams),
-        (engine.concurrency, wishes.concurrency),
-        (engine.tensor_parallel, wishes.tensor_parallel),
-        (engine.threads, threads),
-    ):
-        flags |= {flag: [str(value)]} if flag and value else {}
+    if options.context:
+        streams = (options.concurrency or 1) if spec.context_is_shared else 1
+        flags[spec.context] = [str(options.context * streams)]
+    if options.concurrency:
+        flags[spec.concurrency] = [str(options.concurrency)]
+    if options.tensor_parallel and spec.tensor_parallel:
+        flags[spec.tensor_parallel] = [str(options.tensor_parallel)]
+    if recipe.on_cpu and options.replicas > 1 and spec.threads:
+        flags[spec.threads] = [str(max(1, machine.default_threads() // options.replicas))]
     return flags
 
 
-def _launcher(recipe: Recipe, wishes: Wishes) -> tuple[list[str], str | None]:
+def _users_program(text: str, dry: bool) -> list[str]:
+    """A path, which may hold spaces, or a command."""
+    first, *rest = [text] if Path(text).expanduser().is_file() else shlex.split(text)
+    if found := shutil.which(Path(first).expanduser()):
+        return [str(Path(found).absolute()), *rest]
+    if dry:
+        return [first, *rest]
+    raise LeydenError(f"{first} is not a program")
+
+
+def _launcher(recipe: Recipe, options: HostingOptions) -> tuple[list[str], str | None]:
     """The program, and the image if it runs in one."""
-    engine, image = recipe.engine, wishes.image or recipe.pinned_image
-    if not engine.program:
-        if wishes.image:
+    spec = recipe.runtime_spec
+    if not spec.program:
+        if options.image:
             raise LeydenError("Leyden runs as a local program, and takes no --image")
-        return shlex.split(wishes.program) if wishes.program else [sys.executable, "-m", "leyden"], None
-    if wishes.program:
-        first, *rest = [wishes.program] if Path(wishes.program).expanduser().is_file() else shlex.split(wishes.program)
-        if not ((found := shutil.which(Path(first).expanduser())) or wishes.dry):
-            raise LeydenError(f"{first} is not a program")
-        return [str(Path(found).absolute()) if found else first, *rest], None
-    local = None if wishes.image or wishes.gpu else shutil.which(engine.program)
-    if image and not (local and recipe.on_cpu) and ((wishes.dry and not local) or not docker.trouble()):
-        return [engine.entrypoint or engine.program], image
-    if local or wishes.dry:
-        return [local or engine.program], None
-    raise LeydenError(f"{engine.program} is not on the PATH" + (f", and {docker.trouble()}" if image else ""))
+        program = shlex.split(options.program) if options.program else [sys.executable, "-m", "leyden"]
+        return program, None
+    if options.program:
+        return _users_program(options.program, options.dry), None
+    image = options.image or recipe.pinned_image
+    local = None if options.image or options.gpu else shutil.which(spec.program)
+    prefers_local = local and recipe.on_cpu
+    assumes_docker = options.dry and not local
+    if image and not prefers_local and (assumes_docker or not docker.why_unavailable()):
+        return [spec.entrypoint or spec.program], image
+    if local or options.dry:
+        return [local or spec.program], None
+    raise LeydenError(f"{spec.program} is not on the PATH" + (f", and {docker.why_unavailable()}" if image else ""))
 
 
-def _draft_bytes(draft: Reference | None, wishes: Wishes) -> int | None:
-    return 0 if draft is None else draft.described[1].weights if draft.receipt and not wishes.dry else None
-
-
-def _prepare(recipe: Recipe, device: Device, asked: Reference, wishes: Wishes) -> Choice:
-    pin, engine, model = pin_of(asked), recipe.engine, asked
-    family, speculate = (
-        family_of(pin),
-        recipe.speculate if wishes.speculate in (None, "auto") else str(wishes.speculate),
-    )
-    remarks = []
-    if engine.gguf and not asked.gguf:
+def _in_runtimes_format(recipe: Recipe, asked: Reference, family: Family) -> Reference:
+    """The model itself, or its family's GGUF for a runtime that takes nothing else."""
+    spec = recipe.runtime_spec
+    if spec.gguf and not asked.gguf:
         if not (family.gguf and asked.source and asked.source.short_name == family.models[0]):
             raise LeydenError(f"{recipe.runtime} needs a GGUF: a file, or a name such as owner/model:Q4_K_M")
-        model = Reference.of(family.gguf)
-        remarks.append(f"llama.cpp needs a GGUF, so it gets {family.gguf}: another quantisation, and not pinned.")
-    elif asked.gguf and not (engine.gguf or engine.either_format):
+        return Reference.of(family.gguf)
+    if asked.gguf and not (spec.gguf or spec.either_format):
         raise LeydenError(f"{recipe.runtime} is not given GGUFs")
-    flags, (program, image) = _flags(recipe, wishes, pin, speculate), _launcher(recipe, wishes)
-    drafted = any("{draft}" in word for words in flags.values() for word in words)
-    if drafted and speculate not in family.drafts:
-        raise LeydenError(f"no {speculate} drafter is known for {asked.name}")
-    draft = Reference.of(family.drafts[speculate]) if drafted else None
-    config, sizes = model.outline() if wishes.dry else model.described
-    config = config or (asked.described[0] if model is not asked else None)
-    if recipe.runtime == "leyden" and sizes.weights:
-        architecture(model.config)
-    if speculate == "mtp" and sizes.tensors and not sizes.drafter:
-        raise LeydenError(f"{asked.name} has no MTP")
+    return asked
+
+
+def _draft_bytes(draft: Reference | None, options: HostingOptions) -> int | None:
+    """None for one that is not here to be measured."""
+    if draft is None:
+        return 0
+    return draft.described[1].weights if draft.receipt and not options.dry else None
+
+
+def _demand(
+    recipe: Recipe, device: Device, flags: Flags, speculate: str, draft: Reference | None, options: HostingOptions
+) -> Demand:
+    """What the flags ask of the memory."""
 
     def number(flag: str | None) -> int | None:
-        return int(flags[flag][0]) if flag in flags and flag else None
+        return int(flags[flag][0]) if flag and flag in flags else None
 
-    words, streams = [word for values in flags.values() for word in values], number(engine.concurrency) or 1
-    context = number(engine.context)
-    demand = Demand(
+    spec = recipe.runtime_spec
+    values = {value for values in flags.values() for value in values}
+    # A runtime whose streams do not share a context queues what it has no room for.
+    streams = (number(spec.concurrency) or 1) if spec.context_is_shared else 1
+    context = number(spec.context)
+    return Demand(
         runtime=recipe.runtime,
-        context=context and context // (streams if engine.context_is_shared else 1),
-        concurrency=streams if engine.context_is_shared else 1,  # the others queue what they have no room for
-        narrow_kv=bool({"fp8", "fp8_e4m3", "int8", "q8_0"} & set(words)),
-        narrow_state="float16" in words,
+        context=context and context // streams,
+        concurrency=streams,
+        narrow_kv=bool({"fp8", "fp8_e4m3", "int8", "q8_0"} & values),
+        narrow_state="float16" in values,
         mtp=speculate in ("mtp", "auto"),
-        draft_bytes=_draft_bytes(draft, wishes),
-        devices=number(engine.tensor_parallel) or 1,
-        copies=wishes.replicas if device.unified else 1,
+        draft_bytes=_draft_bytes(draft, options),
+        devices=number(spec.tensor_parallel) or 1,
+        copies=options.replicas if device.unified else 1,
     )
-    needed = max(1, demand.devices // wishes.nodes) * (1 if device.unified else wishes.replicas)
+
+
+def _require_gpus(recipe: Recipe, device: Device, demand: Demand, options: HostingOptions) -> None:
+    needed = max(1, demand.devices // options.nodes)
+    if not device.unified:
+        needed *= options.replicas
     if device.count and needed > device.count:
         raise LeydenError(f"{recipe.name} would take {needed} GPUs, and this machine has {device.count}")
-    choice = Choice(recipe, device, model, draft, flags, program, image, demand, config, sizes, remarks)
-    if wishes.replicas > 1 and device.unified and device.vendor == "nvidia" and not engine.gguf:
+    if options.replicas > 1 and device.unified and device.vendor == "nvidia" and not recipe.runtime_spec.gguf:
         raise LeydenError(f"each {recipe.runtime} takes most of this GPU's memory, so there can be only one")
-    if not wishes.force:
+
+
+def _apply_recipe(recipe: Recipe, device: Device, asked: Reference, options: HostingOptions) -> Choice:
+    """Raises with the reason, if the recipe cannot serve this model here."""
+    family = family_of(pin_of(asked))
+    speculate = recipe.speculate if options.speculate in (None, "auto") else str(options.speculate)
+    model = _in_runtimes_format(recipe, asked, family)
+    flags = _flags(recipe, options, family, speculate)
+    program, image = _launcher(recipe, options)
+    draft = None
+    if any("{draft}" in value for values in flags.values() for value in values):
+        if speculate not in family.drafts:
+            raise LeydenError(f"no {speculate} drafter is known for {asked.name}")
+        draft = Reference.of(family.drafts[speculate])
+    config, sizes = model.outline() if options.dry else model.described
+    reasons = []
+    if model is not asked:
+        reasons.append(f"llama.cpp needs a GGUF, so it gets {family.gguf}: another quantisation, and not pinned.")
+        config = config or asked.described[0]
+    if recipe.runtime == "leyden" and sizes.weights:
+        architecture(model.config)  # raises for one that Leyden lacks
+    if speculate == "mtp" and sizes.tensors and not sizes.drafter:
+        raise LeydenError(f"{asked.name} has no MTP")
+    demand = _demand(recipe, device, flags, speculate, draft, options)
+    _require_gpus(recipe, device, demand, options)
+    choice = Choice(recipe, device, model, draft, flags, program, image, demand, config, sizes, reasons)
+    if not options.force:
         _hold_to_memory(choice)
     return choice
 
@@ -206,63 +257,80 @@ def _hold_to_memory(choice: Choice) -> None:
     elif recipe.on_cpu:
         return
     else:
-        share = float((flags.get("--gpu-memory-utilization") or flags.get("--mem-fraction-static") or ["0.9"])[0])
-        device = replace(device, memory_bytes=int(share * device.memory_bytes) - _WORKSPACE_ALLOWANCE)
+        (share, *_) = flags.get("--gpu-memory-utilization") or flags.get("--mem-fraction-static") or ["0.9"]
+        device = replace(device, memory_bytes=int(float(share) * device.memory_bytes) - _WORKSPACE_ALLOWANCE)
     largest = fit(config, choice.sizes, device, demand).largest_context
     text = config.section("text_config") if config and config.get("text_config") else config
     if text and largest and not demand.context and largest < text.get("max_position_embeddings", 0):
-        flags[recipe.engine.context] = [str(largest)]
+        flags[recipe.runtime_spec.context] = [str(largest)]
         choice.reasons.append(f"The context is held to {largest:,} tokens, to fit in memory.")
 
 
-def choose(wishes: Wishes) -> Choice:
-    model, host = Reference.of(wishes.model), devices.cpu(machine.memory_limit())
-    gpu = devices.named(wishes.gpu) if wishes.gpu else devices.local_gpu()
-    recipes = [recipe for recipe in book().recipe if wishes.runtime in ("auto", recipe.runtime)]
-    if wishes.recipe:
-        named = [recipe for recipe in recipes if wishes.recipe in (recipe.name, recipe.name.partition("/")[2])]
-        if not named:
-            raise LeydenError(f"There is no recipe {wishes.recipe}; there are {', '.join(r.name for r in recipes)}.")
-        recipe = named[0]
-        if not (gpu or recipe.on_cpu):
-            if not wishes.dry:
-                raise LeydenError(
-                    f"{recipe.name} needs a GPU, and none was found. For NVIDIA's, `nvidia-smi` must work."
-                )
-            gpu = devices.named("h100" if recipe.hardware == ["nvidia"] else recipe.hardware[0])
-        candidates, reasons = [(recipe, host if recipe.on_cpu or not gpu else gpu)], []
-        reasons += (
-            [] if recipe.suits(pin_of(model), _kinds(model)) else [f"{recipe.name} was not written for {model.name}."]
+def _candidate_named(
+    name: str, recipes: list[Recipe], gpu: Device | None, options: HostingOptions
+) -> tuple[Recipe, Device]:
+    recipe = next((recipe for recipe in recipes if name in (recipe.name, recipe.name.partition("/")[2])), None)
+    if not recipe:
+        raise LeydenError(f"There is no recipe {name}; there are {', '.join(recipe.name for recipe in recipes)}.")
+    if recipe.on_cpu:
+        return recipe, devices.cpu(machine.memory_limit())
+    if gpu:
+        return recipe, gpu
+    if options.dry:
+        return recipe, devices.named("h100" if recipe.hardware == ["nvidia"] else recipe.hardware[0])
+    raise LeydenError(f"{recipe.name} needs a GPU, and none was found. For NVIDIA's, `nvidia-smi` must work.")
+
+
+def _candidates(
+    model: Reference, recipes: list[Recipe], gpu: Device | None, options: HostingOptions
+) -> list[tuple[Recipe, Device]]:
+    """The recipes that suit the model: those for the GPU, and then those for the CPU."""
+    if (options.program or options.image) and options.runtime == "auto":
+        raise LeydenError("A program or an image needs --runtime or --recipe, to say what it is.")
+    # If the GPU's recipes refuse one of these, the user should hear it, and not quietly get the CPU.
+    tuned = options.speculate or options.kv_cache_dtype or options.replicas > 1
+    only_gpu = options.gpu or (gpu and tuned and options.runtime != "leyden")
+    places = [gpu] if gpu else []
+    if not only_gpu:
+        places.append(devices.cpu(machine.memory_limit()))
+    pin, kinds = pin_of(model), _kinds(model)
+    suitable = [recipe for recipe in recipes if recipe.suits(pin, kinds)]
+    candidates = [(recipe, device) for device in places for recipe in suitable if device.tags & set(recipe.hardware)]
+    if not candidates:
+        where = gpu.name if gpu else "a CPU"
+        raise LeydenError(
+            f"No recipe is published for {model.name} with {options.runtime} on {where}; see `leyden recipes`."
         )
+    return candidates
+
+
+def choose(options: HostingOptions) -> Choice:
+    """The first candidate that can serve the model, with the reasons against the runtimes before it."""
+    model = Reference.of(options.model)
+    gpu = devices.named(options.gpu) if options.gpu else devices.local_gpu()
+    recipes = [recipe for recipe in recipe_book().recipe if options.runtime in ("auto", recipe.runtime)]
+    reasons = []
+    if options.recipe:
+        recipe, device = _candidate_named(options.recipe, recipes, gpu, options)
+        candidates = [(recipe, device)]
+        if not recipe.suits(pin_of(model), _kinds(model)):
+            reasons.append(f"{recipe.name} was not written for {model.name}.")
     else:
-        if (wishes.program or wishes.image) and wishes.runtime == "auto":
-            raise LeydenError("A program or an image needs --runtime or --recipe, to say what it is.")
-        tuned = (
-            wishes.speculate or wishes.kv_cache_dtype or wishes.replicas > 1
-        )  # then a refusal is not a reason for the CPU
-        only_gpu = wishes.gpu or (gpu and tuned and wishes.runtime != "leyden")
-        places = [device for device in (gpu, None if only_gpu else host) if device]
-        pin, kinds = pin_of(model), _kinds(model)
-        candidates = [(r, d) for d in places for r in recipes if d.tags & set(r.hardware) and r.suits(pin, kinds)]
-        reasons = [f"The GPU is {gpu.name}." if gpu else "No GPU was found."]
-        if not candidates:
-            where = gpu.name if gpu else "a CPU"
-            raise LeydenError(
-                f"No recipe is published for {model.name} with {wishes.runtime} on {where}; see `leyden recipes`."
-            )
-    refusals: dict[str, str] = {}
+        candidates = _candidates(model, recipes, gpu, options)
+        reasons.append(f"The GPU is {gpu.name}." if gpu else "No GPU was found.")
+    refusals: dict[str, str] = {}  # the first of each runtime
     for recipe, device in candidates:
         try:
-            choice = _prepare(recipe, device, model, wishes)
+            choice = _apply_recipe(recipe, device, model, options)
+        except HubError:
+            raise
         except LeydenError as error:
-            if isinstance(error, HubError):
-                raise
             refusals.setdefault(recipe.runtime, str(error).rstrip("."))
             continue
         reasons += [f"Not {name}: {why}." for name, why in refusals.items() if name != recipe.runtime]
-        choice.reasons[:0] = reasons
-        return choice
+        return replace(choice, reasons=reasons + choice.reasons)
     if len(refusals) == 1:
-        raise LeydenError(f"{next(iter(refusals.values()))}.")
+        (why,) = refusals.values()
+        raise LeydenError(f"{why}.")
     listed = "".join(f"\n  {name}: {why}." for name, why in refusals.items())
     raise LeydenError(f"No runtime can serve it here.{listed}")

@@ -16,7 +16,8 @@ LABEL = "leyden.service"  # on every container that is ours
 
 def own_name(service: str) -> str:
     """Users of one machine share its Docker engine, and may choose the same name."""
-    return f"leyden-{service}-{hashlib.sha256(f'{os.getuid()} {home()}'.encode()).hexdigest()[:6]}"
+    owner = hashlib.sha256(f"{os.getuid()} {home()}".encode()).hexdigest()[:6]
+    return f"leyden-{service}-{owner}"
 
 
 def ask(*arguments: str, seconds: float = 60) -> str | None:
@@ -29,7 +30,7 @@ def ask(*arguments: str, seconds: float = 60) -> str | None:
 
 
 @cache
-def trouble() -> str | None:
+def why_unavailable() -> str | None:
     if not shutil.which("docker"):
         return "Docker is not installed"
     return None if ask("info", "--format", "{{.ServerVersion}}", seconds=15) else "no Docker engine answers this user"
@@ -54,5 +55,5 @@ def pull(image: str) -> None:
 
 
 def remove_containers(service: str) -> None:
-    if found := (ask("ps", "--all", "--quiet", "--filter", f"label={LABEL}={own_name(service)}") or "").split():
-        ask("rm", "--force", *found)
+    if ids := ask("ps", "--all", "--quiet", "--filter", f"label={LABEL}={own_name(service)}"):
+        ask("rm", "--force", *ids.split())

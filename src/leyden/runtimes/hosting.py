@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from leyden.client.http import status_of
+from leyden.client.http import is_up
 from leyden.client.target import Target
 from leyden.errors import LeydenError
 from leyden.files import home, write_whole
@@ -23,19 +23,21 @@ from leyden.hub.sources import Source
 from leyden.keys import read_or_create_key
 from leyden.progress import Progress
 from leyden.runtimes import docker, launch, services
-from leyden.runtimes.choice import Choice, Wishes
+from leyden.runtimes.choice import Choice, HostingOptions
 from leyden.runtimes.launch import Member, Site
 from leyden.runtimes.preflight import preflight, require_port
 from leyden.runtimes.process import StartError, cause_of, free_ports, last_line
 from leyden.runtimes.services import Pid, Service
 
+_FOLLOWER_SECONDS = 5  # one that has no address counts as ready if it lives this long
+_LOG_LINE_SECONDS = 3
 _Started = dict[str, tuple[Member, subprocess.Popen[bytes]]]
 Guard = Callable[[Target, list[str]], Awaitable[None]]  # also given the workers behind it; raises if one is broken
 
 
 @dataclass(frozen=True)
 class Deployment:
-    wishes: Wishes
+    options: HostingOptions
     choice: Choice | None  # None where all workers are remote
     site: Site
     port: int
@@ -43,18 +45,20 @@ class Deployment:
 
     @property
     def routed(self) -> bool:
-        return bool(self.workers) or self.wishes.replicas > 1
+        return bool(self.workers) or self.options.replicas > 1
 
     def members(self) -> list[Member]:
         """The router comes last."""
-        wishes, choice, site = self.wishes, self.choice, self.site
+        options, choice, site = self.options, self.choice, self.site
         if choice and not self.routed:
-            return [launch.server(choice, wishes, site, 0, site.host, self.port)]
-        count = wishes.replicas + 1
-        metrics, *ports = range(self.port + 1, self.port + 1 + count) if wishes.dry else free_ports(count)
-        servers = [launch.server(choice, wishes, site, n, "127.0.0.1", port) for n, port in enumerate(ports) if choice]
+            return [launch.server(choice, options, site, 0, site.host, self.port)]
+        count = options.replicas + 1
+        metrics_port, *ports = range(self.port + 1, self.port + 1 + count) if options.dry else free_ports(count)
+        servers = []
+        if choice:
+            servers = [launch.server(choice, options, site, n, "127.0.0.1", port) for n, port in enumerate(ports)]
         workers = [*(str(server.url) for server in servers), *self.workers]
-        return [*servers, launch.router(workers, site.host, self.port, metrics)]
+        return [*servers, launch.router(workers, site.host, self.port, metrics_port)]
 
 
 def fetch(choice: Choice, note: Callable[[str, str], object]) -> None:
@@ -68,42 +72,61 @@ def fetch(choice: Choice, note: Callable[[str, str], object]) -> None:
         docker.pull(choice.image)
 
 
-def _ledger(name: str) -> Path:
+def _downloads_file(name: str) -> Path:
     """A line for each thing that a service's `up` has fetched. It outlives a start that fails."""
     return home() / "fetched" / services.folder_of(name).name
 
 
 def _fetched(name: str) -> list[list[str]]:
-    return [line.split() for line in _ledger(name).read_text().splitlines()] if _ledger(name).exists() else []
+    """Each is a kind, "model" or "image", and a name."""
+    path = _downloads_file(name)
+    return [line.split() for line in path.read_text().splitlines()] if path.exists() else []
 
 
-def _note(name: str, kind: str, what: str) -> None:
-    write_whole(_ledger(name), "".join(f"{' '.join(line)}\n" for line in [*_fetched(name), [kind, what]]))
+def _note_fetched(name: str, kind: str, what: str) -> None:
+    lines = [*_fetched(name), [kind, what]]
+    write_whole(_downloads_file(name), "".join(" ".join(line) + "\n" for line in lines))
 
 
 def gpus_of(members: list[Member]) -> list[str]:
-    listed = (m.container.gpus if m.container else m.env.get("CUDA_VISIBLE_DEVICES", "").split(",") for m in members)
-    return [gpu for gpus in listed for gpu in gpus]
+    gpus = []
+    for member in members:
+        gpus += member.container.gpus if member.container else member.env.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    return gpus
+
+
+def _require_alive(service: Service, started: _Started) -> None:
+    for name, (_, process) in started.items():
+        if (status := process.poll()) is not None:
+            raise StartError(cause_of(f"The {name}", status, service.log(name))) from None
 
 
 async def _await_members(service: Service, started: _Started, seconds: float, progress: Progress) -> None:
-    began, shown = time.monotonic(), ("", 0.0)
+    """Meanwhile it shows the last line of each one's log."""
+    began = time.monotonic()
+
+    async def is_ready(member: Member) -> bool:
+        if member.url:
+            return await is_up(member.url)
+        return time.monotonic() >= began + _FOLLOWER_SECONDS
+
+    shown_line, shown_at = "", 0.0
     for name, (member, _) in started.items():
-        while (await status_of(member.url) or 503) >= 500 if member.url else time.monotonic() < began + 5:
-            for other, (_, process) in started.items():
-                if (status := process.poll()) is not None:
-                    raise StartError(cause_of(f"The {other}", status, service.log(other)))
-            line, now = last_line(service.log(name)), time.monotonic()
+        while not await is_ready(member):
+            _require_alive(service, started)
+            line = last_line(service.log(name))
+            now = time.monotonic()
             if now > began + seconds:
                 raise StartError(f"The {name} was not ready after {seconds:g} s. Its log ends: {line}")
-            if line != shown[0] and now > shown[1] + 3:
+            if line != shown_line and now > shown_at + _LOG_LINE_SECONDS:
                 progress.step(f"{name}: {line[-100:]}")
-                shown = (line, now)
+                shown_line, shown_at = line, now
             await asyncio.sleep(0.1)
 
 
 def _require_free(name: str) -> Service | None:
-    if (earlier := services.read(name)) and earlier.active:
+    earlier = services.read(name)
+    if earlier and earlier.active:
         raise LeydenError(
             f"{name} is already {earlier.state}; `leyden down {name}` stops it, and --name starts another."
         )
@@ -111,16 +134,16 @@ def _require_free(name: str) -> Service | None:
 
 
 def _claim(deployment: Deployment) -> tuple[Service, Service | None]:
-    site, wishes, choice = deployment.site, deployment.wishes, deployment.choice
+    site, options, choice = deployment.site, deployment.options, deployment.choice
     with services.claiming():
         earlier = _require_free(site.name)
         if earlier:
             earlier.stop()
         service = Service(
             name=site.name,
-            model=launch.served_name(wishes),
+            model=launch.served_name(options),
             recipe=choice.recipe.name if choice else "remote",
-            url=None if wishes.node_rank else launch.url_of(site.host, deployment.port),
+            url=None if options.node_rank else launch.url_of(site.host, deployment.port),
             key_file=site.key_file,
             routed=deployment.routed,
             started=time.time(),
@@ -141,9 +164,9 @@ def prepare(deployment: Deployment, warn: Callable[[str], object]) -> None:
     _require_free(deployment.site.name)
     require_port(deployment.site.host, deployment.port)
     if choice := deployment.choice:
-        for warning in preflight(choice, gpus_of(deployment.members()), deployment.wishes.force):
+        for warning in preflight(choice, gpus_of(deployment.members()), deployment.options.force):
             warn(warning)
-        fetch(choice, partial(_note, deployment.site.name))
+        fetch(choice, partial(_note_fetched, deployment.site.name))
 
 
 async def up(deployment: Deployment, guard: Guard | None, seconds: float, progress: Progress) -> Service:
@@ -154,14 +177,16 @@ async def up(deployment: Deployment, guard: Guard | None, seconds: float, progre
     try:
         key = read_or_create_key(service.key_file, quiet=True)
         for url in deployment.workers:
-            if (await status_of(url) or 503) >= 500:
+            if not await is_up(url):
                 raise LeydenError(f"The worker {url} does not answer.")
         members = deployment.members()
         started: _Started = {}
         if choice := deployment.choice:
             service.uses = [str(model.destination()) for model in (choice.model, choice.draft) if model]
         progress.step("starting")
-        for batch in (members[:-1], members[-1:]) if deployment.routed else (members,):
+        # A router starts once its servers are ready.
+        batches = [members[:-1], members[-1:]] if deployment.routed else [members]
+        for batch in batches:
             started |= {member.name: (member, service.spawn(member)) for member in batch}
             await _await_members(service, started, seconds, progress)
         service.note_children()
@@ -172,9 +197,7 @@ async def up(deployment: Deployment, guard: Guard | None, seconds: float, progre
                 await guard(Target(service.url, service.model, key), behind)
             except LeydenError:
                 await asyncio.sleep(1)  # its requests fail before it exits
-                for name, (_, process) in started.items():
-                    if (status := process.poll()) is not None:
-                        raise StartError(cause_of(f"The {name}", status, service.log(name))) from None
+                _require_alive(service, started)
                 raise
         service.starter = None
         service.save()
@@ -205,10 +228,23 @@ def _remove_model(source: Source) -> str:
     if receipt and (users := users_of(str(receipt.model), services.services())):
         return f"Kept {source}, since {' and '.join(users)} may use it."
     freed = remove_unfinished(root, lambda one: one.manifest.source.at(one.manifest.commit) == source)
-    return f"Removed {source}, which frees {(freed + (remove(receipt) if receipt else 0)) / 1e6:,.0f} MB."
+    if receipt:
+        freed += remove(receipt)
+    return f"Removed {source}, which frees {freed / 1e6:,.0f} MB."
+
+
+def _remove_fetched(name: str, say: Callable[[str], object]) -> None:
+    for kind, what in dict.fromkeys(map(tuple, _fetched(name))):
+        if kind == "image":
+            removed = docker.ask("image", "rm", what) is not None  # Docker keeps one that a container uses
+            say(f"{'Removed' if removed else 'Kept'} the image {what}.")
+        else:
+            say(_remove_model(Source.parse(what)))
+    _downloads_file(name).unlink(missing_ok=True)
 
 
 def down(name: str, purge: bool, say: Callable[[str], object]) -> None:
+    # A start that failed leaves downloads to purge, but no service.
     service = services.read(name) if purge and _fetched(name) else services.find(name)
     if service and service.starter and (starter := service.starter.process()):
         starter.terminate()  # it clears up after itself
@@ -216,11 +252,9 @@ def down(name: str, purge: bool, say: Callable[[str], object]) -> None:
         service = services.read(name)
     if service:
         service.stop()
-        (purge_folder if purge else Service.save)(service)
-    for kind, what in dict.fromkeys(map(tuple, _fetched(name))) if purge else ():
-        if kind == "image":  # Docker keeps one that a container uses
-            say(f"{'Kept' if docker.ask('image', 'rm', what) is None else 'Removed'} the image {what}.")
+        if purge:
+            purge_folder(service)
         else:
-            say(_remove_model(Source.parse(what)))
+            service.save()
     if purge:
-        _ledger(name).unlink(missing_ok=True)
+        _remove_fetched(name, say)

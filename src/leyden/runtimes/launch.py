@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from leyden.errors import LeydenError
-from leyden.runtimes.choice import Choice, Wishes
+from leyden.runtimes.choice import Choice, HostingOptions
 from leyden.runtimes.docker import LABEL, own_name
 
 _KEY_INSIDE = "/run/secrets/key"
@@ -64,19 +64,27 @@ class Member:
 
     @property
     def command(self) -> list[str]:
-        if not (box := self.container):
+        container = self.container
+        if not container:
             return self.arguments
         words = ["docker", "run", "--rm", "--init", "--ipc", "host"]
-        words += ["--name", box.name, "--label", f"{LABEL}={box.service}"]
-        words += ["--publish", box.published] if box.published else ["--network", "host"]
-        words += [word for name in _PASSED_ON * (not box.published) for word in ("--env", name)]
-        words += ["--gpus", _fields(f"device={','.join(box.gpus)}")] if box.gpus else []
-        words += [word for device in box.devices for word in ("--device", device)]
-        for inside, outside in box.mounts.items():
-            words += ["--mount", _fields("type=bind", f"source={outside}", f"target={inside}", "readonly")]
-        words += ["--mount", f"type=volume,source={box.volume},target=/root/.cache"]
-        words += [word for name, value in self.env.items() for word in ("--env", f"{name}={value}")]
-        return [*words, "--entrypoint", self.arguments[0], box.image, *self.arguments[1:]]
+        words += ["--name", container.name, "--label", f"{LABEL}={container.service}"]
+        if container.published:
+            words += ["--publish", container.published]
+        else:
+            words += ["--network", "host"]
+            for name in _PASSED_ON:
+                words += ["--env", name]
+        if container.gpus:
+            words += ["--gpus", _csv_row(f"device={','.join(container.gpus)}")]
+        for device in container.devices:
+            words += ["--device", device]
+        for inside, outside in container.mounts.items():
+            words += ["--mount", _csv_row("type=bind", f"source={outside}", f"target={inside}", "readonly")]
+        words += ["--mount", f"type=volume,source={container.volume},target=/root/.cache"]
+        for name, value in self.env.items():
+            words += ["--env", f"{name}={value}"]
+        return [*words, "--entrypoint", self.arguments[0], container.image, *self.arguments[1:]]
 
     @property
     def process_env(self) -> dict[str, str]:
@@ -85,15 +93,17 @@ class Member:
     def for_a_shell(self) -> str:
         lines = [" ".join(f"{name}={shlex.quote(value)}" for name, value in self.process_env.items())]
         for word in map(shlex.quote, self.command):
-            if lines[-1] and (word.startswith("--") or len(word) > 80) and len(lines[-1] + word) > 64:
+            may_begin_line = word.startswith("--") or len(word) > 80
+            if lines[-1] and may_begin_line and len(lines[-1] + word) > 64:
                 lines.append("")
             lines[-1] = f"{lines[-1]} {word}".lstrip()
         return " \\\n  ".join(lines)
 
 
-def _fields(*values: str) -> str:
+def _csv_row(*values: str) -> str:
     """Docker reads these options as a row of CSV."""
-    csv.writer(text := io.StringIO(), lineterminator="").writerow(values)
+    text = io.StringIO()
+    csv.writer(text, lineterminator="").writerow(values)
     return text.getvalue()
 
 
@@ -108,99 +118,161 @@ def check_flags(flags: Sequence[str]) -> None:
         name = word.partition("=")[0].replace("_", "-")
         if name in _OWN_OPTIONS:
             raise LeydenError(f"{name} is refused: give {_OWN_OPTIONS[name]} before the --.")
+        if re.search("trust.remote.code", word):  # also as a key in a flag's JSON
+            raise LeydenError(f"{name} is refused: {_REFUSED['--trust-remote-code']}.")
         for flag, reason in _REFUSED.items():
-            if (len(name) > 4 and flag.startswith(name)) or re.search("trust.remote.code", word):
-                raise LeydenError(
-                    f"{name} is refused: {_REFUSED['--trust-remote-code'] if 'trust' in word else reason}."
-                )
+            if len(name) > 4 and flag.startswith(name):
+                raise LeydenError(f"{name} is refused: {reason}.")
 
 
-def _mounted(path: Path, mounts: dict[str, str]) -> str:
-    """A snapshot in the hub's cache is links into its repository's folder, so that is what is mounted."""
-    root = next((folder.parent for folder in path.parents if folder.name == "snapshots"), None)
-    root = root or (path.parent if path.suffix == ".gguf" else path)
-    mounts[inside := f"/models/{len(mounts) - 1}"] = str(root)
+def _mount(path: Path, mounts: dict[str, str]) -> str:
+    """Adds what a model needs to `mounts`, and gives its path inside the container.
+
+    A snapshot in the hub's cache is links into its repository's folder, so that is what is mounted.
+    """
+    repository = next((folder.parent for folder in path.parents if folder.name == "snapshots"), None)
+    root = repository or (path.parent if path.suffix == ".gguf" else path)
+    inside = f"/models/{len(mounts) - 1}"  # the first mount is the key
+    mounts[inside] = str(root)
     return str(inside / path.relative_to(root))
 
 
-def server(choice: Choice, wishes: Wishes, site: Site, number: int, host: str, port: int | str) -> Member:
-    recipe, engine, boxed = choice.recipe, choice.recipe.engine, choice.image is not None
-    mounts, own_network = {_KEY_INSIDE: str(site.key_file)}, boxed and wishes.nodes == 1
-    paths = {"model": choice.model.destination(wishes.dry)} | (
-        {"draft": choice.draft.destination()} if choice.draft else {}
-    )
-    values = {name: _mounted(path, mounts) if boxed else str(path) for name, path in paths.items()}
-    values |= {"name": served_name(wishes), "host": "0.0.0.0" if own_network else host, "port": str(port)}
-    values["key_file"] = _KEY_INSIDE if boxed else str(site.key_file)
+def _arguments(choice: Choice, options: HostingOptions, values: dict[str, str]) -> list[str]:
+    """The program and its flags, with `values` for {model}, {port} and so on."""
 
     def filled(word: str) -> str:
-        escape = (lambda text: json.dumps(text)[1:-1]) if word.startswith('{"') else str
-        return re.sub(r"\{(\w+)\}", lambda found: escape(values[found[1]]), word)
+        def value(placeholder: re.Match[str]) -> str:
+            text = values[placeholder[1]]
+            return json.dumps(text)[1:-1] if word.startswith('{"') else text  # some flags take JSON
 
-    flags = [word for flag, rest in choice.flags.items() for word in (flag, *rest)]
-    flags += ["--force"] * (wishes.force and recipe.runtime == "leyden")
-    arguments = [*choice.program, *map(filled, [*shlex.split(engine.arguments), *flags]), *wishes.flags]
-    if engine.key_script:
-        arguments = ["sh", "-c", engine.key_script.replace("\n", " "), values["key_file"], *arguments]
-    each = max(1, choice.demand.devices // wishes.nodes)
-    first = 0 if choice.device.unified else number * each
-    gpus = visible_gpus(first, each) if choice.device.vendor == "nvidia" else []
-    env, name = engine.env | recipe.env, f"server-{number}" if wishes.replicas > 1 else "server"
-    url = None if wishes.node_rank else url_of(host, port)
+        return re.sub(r"\{(\w+)\}", value, word)
+
+    spec = choice.recipe.runtime_spec
+    words = shlex.split(spec.arguments)
+    for flag, rest in choice.flags.items():
+        words += [flag, *rest]
+    if options.force and choice.recipe.runtime == "leyden":
+        words.append("--force")
+    arguments = [*choice.program, *map(filled, words), *options.flags]
+    if spec.key_script:
+        return ["sh", "-c", spec.key_script.replace("\n", " "), values["key_file"], *arguments]
+    return arguments
+
+
+def _gpus_of_replica(choice: Choice, options: HostingOptions, number: int) -> list[str]:
+    if choice.device.vendor != "nvidia":
+        return []
+    each = max(1, choice.demand.devices // options.nodes)
+    return visible_gpus(0 if choice.device.unified else number * each, each)
+
+
+def server(choice: Choice, options: HostingOptions, site: Site, number: int, host: str, port: int | str) -> Member:
+    """Replica `number` of a service, as a local program or a container."""
+    recipe = choice.recipe
+    name = f"server-{number}" if options.replicas > 1 else "server"
+    url = None if options.node_rank else url_of(host, port)
+    env = recipe.runtime_spec.env | recipe.env
+    gpus = _gpus_of_replica(choice, options, number)
+    paths = {"model": choice.model.destination(options.dry)}
+    if choice.draft:
+        paths["draft"] = choice.draft.destination()
+    values = {"name": served_name(options), "host": host, "port": str(port)}
+
     if not choice.image:
-        return Member(name, url, arguments, env | ({"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}))
-    published = f"{f'[{host}]' if ':' in host else host}:{port}:{port}" if own_network else None
-    box = Container(
-        f"{own_name(site.name)}-{number}", own_name(site.name), choice.image, mounts, gpus, recipe.devices, published
-    )
-    return Member(name, url, arguments, env, box)
+        values["key_file"] = str(site.key_file)
+        values |= {role: str(path) for role, path in paths.items()}
+        if gpus:
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        return Member(name, url, _arguments(choice, options, values), env)
+
+    mounts = {_KEY_INSIDE: str(site.key_file)}
+    values["key_file"] = _KEY_INSIDE
+    for role, path in paths.items():
+        values[role] = _mount(path, mounts)
+    published = None
+    if options.nodes == 1:  # several machines need the host's network
+        values["host"] = "0.0.0.0"
+        published = f"[{host}]:{port}:{port}" if ":" in host else f"{host}:{port}:{port}"
+    service = own_name(site.name)
+    container = Container(f"{service}-{number}", service, choice.image, mounts, gpus, recipe.devices, published)
+    return Member(name, url, _arguments(choice, options, values), env, container)
 
 
 def visible_gpus(first: int, count: int) -> list[str]:
     allowed = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
     if allowed and len(allowed) < first + count:
         raise LeydenError(f"CUDA_VISIBLE_DEVICES allows {len(allowed)} GPUs, and {first + count} are needed.")
-    return (allowed or list(map(str, range(first + count))))[first : first + count]
+    if allowed:
+        return allowed[first : first + count]
+    return [str(number) for number in range(first, first + count)]
 
 
-def served_name(wishes: Wishes) -> str:
-    path = Path(wishes.model).expanduser()
-    return wishes.served_name or (path.absolute().name.removesuffix(".gguf") if path.exists() else wishes.model)
+def served_name(options: HostingOptions) -> str:
+    path = Path(options.model).expanduser()
+    return options.served_name or (path.absolute().name.removesuffix(".gguf") if path.exists() else options.model)
 
 
 def router(workers: Sequence[str], host: str, port: int, metrics_port: int) -> Member:
     """vLLM's router hashes the header x-session-id. It passes each client's key on, and holds none itself."""
     arguments = [sys.executable, "-m", "vllm_router.launch_router", "--policy", "consistent_hash"]
-    options = {"host": host, "port": port, "prometheus-host": "127.0.0.1", "prometheus-port": metrics_port}
-    options |= {"worker-startup-check-interval": 1, "health-check-interval-secs": 2, "log-level": "warning"}
-    options |= {"cb-failure-threshold": 2, "cb-timeout-duration-secs": 10, "request-timeout-secs": 86400}
-    arguments += [word for name, value in options.items() for word in (f"--{name}", str(value))]
+    flags = {
+        "--host": host,
+        "--port": port,
+        "--prometheus-host": "127.0.0.1",
+        "--prometheus-port": metrics_port,
+        "--worker-startup-check-interval": 1,
+        "--health-check-interval-secs": 2,
+        "--log-level": "warning",
+        "--cb-failure-threshold": 2,
+        "--cb-timeout-duration-secs": 10,
+        "--request-timeout-secs": 86400,
+    }
+    for flag, value in flags.items():
+        arguments += [flag, str(value)]
     return Member("router", url_of(host, port), [*arguments, "--worker-urls", *workers], {})
+
+
+def _compose_service(member: Member, container: Container) -> dict[str, Any]:
+    service: dict[str, Any] = {
+        "image": container.image,
+        "init": True,
+        "ipc": "host",
+        "restart": "unless-stopped",
+        "entrypoint": member.arguments[:1],
+        "command": member.arguments[1:],
+    }
+    if container.published:
+        service["ports"] = [container.published]
+        service["environment"] = member.env
+    else:
+        service["network_mode"] = "host"
+        service["environment"] = member.env | dict.fromkeys(_PASSED_ON)
+    binds = [
+        {"type": "bind", "source": outside, "target": inside, "read_only": True}
+        for inside, outside in container.mounts.items()
+        if inside != _KEY_INSIDE
+    ]
+    service["secrets"] = ["key"]
+    service["volumes"] = [*binds, "cache:/root/.cache"]
+    if container.gpus:
+        reserved = {"driver": "nvidia", "device_ids": container.gpus, "capabilities": ["gpu"]}
+        service["deploy"] = {"resources": {"reservations": {"devices": [reserved]}}}
+    if container.devices:
+        service["devices"] = container.devices
+    return service
 
 
 def compose(site: Site, members: Sequence[Member]) -> str:
     import yaml
 
-    services: dict[str, Any] = {}
-    for member in members:
-        if not (box := member.container):
-            continue
-        service: dict[str, Any] = {"image": box.image, "init": True, "ipc": "host", "restart": "unless-stopped"}
-        service |= {"entrypoint": member.arguments[:1], "command": member.arguments[1:]}
-        service |= {"ports": [box.published]} if box.published else {"network_mode": "host"}
-        service["environment"] = member.env | dict.fromkeys(_PASSED_ON * (not box.published))
-        binds = [
-            {"type": "bind", "source": a, "target": b, "read_only": True}
-            for b, a in box.mounts.items()
-            if b != _KEY_INSIDE
-        ]
-        service |= {"secrets": ["key"], "volumes": [*binds, "cache:/root/.cache"]}
-        if box.gpus:
-            reserved = {"driver": "nvidia", "device_ids": box.gpus, "capabilities": ["gpu"]}
-            service["deploy"] = {"resources": {"reservations": {"devices": [reserved]}}}
-        services[member.name] = service | ({"devices": box.devices} if box.devices else {})
+    services = {member.name: _compose_service(member, member.container) for member in members if member.container}
     if not services:
         raise LeydenError("This recipe runs a local program, so there is no Compose file for it.")
-    whole = {"name": f"leyden-{site.name}".replace(".", "-"), "services": services, "volumes": {"cache": {}}}
-    plain = json.loads(json.dumps(whole | {"secrets": {"key": {"file": str(site.key_file)}}}).replace("$", "$$"))
-    return yaml.safe_dump(plain, sort_keys=False, width=1000)
+    document = {
+        "name": f"leyden-{site.name}".replace(".", "-"),
+        "services": services,
+        "volumes": {"cache": {}},
+        "secrets": {"key": {"file": str(site.key_file)}},
+    }
+    escaped = json.loads(json.dumps(document).replace("$", "$$"))  # Compose would expand variables
+    return yaml.safe_dump(escaped, sort_keys=False, width=1000)

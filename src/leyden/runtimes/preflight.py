@@ -15,7 +15,8 @@ from leyden.runtimes.fit import fit, gib
 from leyden.runtimes.hardware import free_gpu_bytes, hardware
 
 _IMAGE_BYTES = {"vllm": 30 << 30, "sglang": 40 << 30}  # room to ask for, not their sizes
-_SMALL_IMAGE_BYTES, _LEAST_HOST_BYTES = 8 << 30, 4 << 30
+_SMALL_IMAGE_BYTES = 8 << 30
+_LEAST_HOST_BYTES = 4 << 30
 
 
 def require_port(host: str, port: int) -> None:
@@ -32,7 +33,7 @@ def _version(text: str) -> list[int]:
 
 
 def _check_gpus(choice: Choice, gpus: list[str], needed: int) -> None:
-    least = choice.recipe.least_driver or choice.recipe.engine.least_driver
+    least = choice.recipe.least_driver or choice.recipe.runtime_spec.least_driver
     driver = next((gpu.driver for gpu in hardware().gpus), None)
     if choice.image and least and driver and _version(driver) < _version(least):
         raise LeydenError(f"{choice.recipe.name} needs NVIDIA's driver {least} or later, and this is {driver}.")
@@ -44,6 +45,19 @@ def _check_gpus(choice: Choice, gpus: list[str], needed: int) -> None:
             raise LeydenError(f"{shortage}. CUDA_VISIBLE_DEVICES chooses others.")
 
 
+def _check_disks(choice: Choice) -> None:
+    missing = sum(model.missing_bytes() for model in (choice.model, choice.draft) if model)
+    require_disk(cache_folder(), missing, choice.model.name)
+    if not choice.image or docker.has_image(choice.image):
+        return
+    storage = docker.storage()
+    image_bytes = _IMAGE_BYTES.get(choice.recipe.runtime, _SMALL_IMAGE_BYTES)
+    if nearest(storage).stat().st_dev == nearest(cache_folder()).stat().st_dev:
+        require_disk(storage, image_bytes + missing, "The model with its image")
+    else:
+        require_disk(storage, image_bytes, "The image")
+
+
 def preflight(choice: Choice, gpus: list[str], force: bool) -> list[str]:
     """Gives warnings. `force` waives what concerns memory."""
     least = fit(choice.config, choice.sizes, choice.device, choice.least_demand)
@@ -52,12 +66,7 @@ def preflight(choice: Choice, gpus: list[str], force: bool) -> list[str]:
     for device in choice.recipe.devices:
         if not os.path.exists(device):  # noqa: PTH110
             raise LeydenError(f"{choice.recipe.name} needs {device}; is the GPU's driver loaded?")
-    models = [model for model in (choice.model, choice.draft) if model]
-    require_disk(cache_folder(), missing := sum(model.missing_bytes() for model in models), choice.model.name)
-    if choice.image and not docker.has_image(choice.image):
-        together = len({nearest(folder).stat().st_dev for folder in (cache_folder(), docker.storage())}) == 1
-        needed = _IMAGE_BYTES.get(choice.recipe.runtime, _SMALL_IMAGE_BYTES) + missing * together
-        require_disk(docker.storage(), needed, "The model with its image" if together else "The image")
+    _check_disks(choice)
     available = psutil.virtual_memory().available
     if choice.device.unified:
         needed = (least.private_bytes or 0) * choice.demand.copies or least.total_bytes  # Leyden's weights can be paged

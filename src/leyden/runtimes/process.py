@@ -19,9 +19,9 @@ from leyden.errors import LeydenError
 GRACE_SECONDS = 30
 # Its standard input closes when its parent dies.
 _WATCHDOG = f'read _; kill -s TERM -- "-$0" || exit; sleep {GRACE_SECONDS}; kill -s KILL -- "-$0"'
-_TELLING = re.compile(r"error|exception|failed|fatal|out of memory|not found|no such|^leyden:", re.IGNORECASE)
-_RAISED = re.compile(r"\b\w+(Error|Exception): |^leyden: |: error: ")
-_AFTERWORD = re.compile("root cause above|exiting due to|Received sigquit")
+_MENTIONS_ERROR = re.compile(r"error|exception|failed|fatal|out of memory|not found|no such|^leyden:", re.IGNORECASE)
+_STATES_ERROR = re.compile(r"\b\w+(Error|Exception): |^leyden: |: error: ")
+_ONLY_ANNOUNCES_EXIT = re.compile("root cause above|exiting due to|Received sigquit")
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
@@ -55,12 +55,15 @@ def last_line(log: Path) -> str:
 def cause_of(name: str, status: int, log: Path) -> str:
     """With the line of its log that most likely says why it ended: the last ones often just say that it did."""
     how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
-    how += ", as it is when memory runs out" if status in (-signal.SIGKILL, 128 + signal.SIGKILL) else ""
-    lines = [line for line in _last_lines(log) if not _AFTERWORD.search(line)]
-    telling = [line for line in lines if _RAISED.search(line)][-1:] or [
-        line for line in lines if _TELLING.search(line)
-    ][-3:]
-    return f"{name} {how}" + (f": {' / '.join(telling or lines[-1:])[-600:]}" if lines else ".")
+    if status in (-signal.SIGKILL, 128 + signal.SIGKILL):
+        how += ", as it is when memory runs out"
+    lines = [line for line in _last_lines(log) if not _ONLY_ANNOUNCES_EXIT.search(line)]
+    if not lines:
+        return f"{name} {how}."
+    stated = [line for line in lines if _STATES_ERROR.search(line)]
+    mentioned = [line for line in lines if _MENTIONS_ERROR.search(line)]
+    chosen = stated[-1:] or mentioned[-3:] or lines[-1:]
+    return f"{name} {how}: {' / '.join(chosen)[-600:]}"
 
 
 def memory_of(process: psutil.Process) -> tuple[int, int]:
@@ -68,7 +71,8 @@ def memory_of(process: psutil.Process) -> tuple[int, int]:
     try:
         lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
     except OSError:
-        return (rss := process.memory_info().rss), rss
+        resident = process.memory_info().rss
+        return resident, resident
     sizes = {words[0]: int(words[1]) << 10 for words in map(str.split, lines) if words[-1] == "kB"}
     private = sum(sizes.get(name, 0) for name in ("RssAnon:", "RssShmem:", "VmSwap:", "VmPTE:"))
     return private + sizes.get("RssFile:", 0), private
@@ -83,7 +87,9 @@ class Program:
         folder: Path | None,
         inherited: Sequence[int] = (),
     ) -> None:
-        self.name, self.log, self.started = Path(command[0]).name, log, time.monotonic()
+        self.name = Path(command[0]).name
+        self.log = log
+        self.started = time.monotonic()
         self.peak_bytes = self.peak_private_bytes = 0
         try:
             log.parent.mkdir(parents=True, exist_ok=True)

@@ -15,7 +15,7 @@ class _Data(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class Engine(_Data):
+class RuntimeSpec(_Data):
     """How a runtime is started. A flag that is None is one that it lacks."""
 
     version: str | None = None  # of the image, and of the source that the flags were checked against
@@ -77,35 +77,37 @@ class Recipe(_Data):
         return self.name.partition("/")[0]
 
     @property
-    def engine(self) -> Engine:
-        return book().runtime[self.runtime]
+    def runtime_spec(self) -> RuntimeSpec:
+        return recipe_book().runtime[self.runtime]
 
     @property
     def pinned_image(self) -> str | None:
-        return (self.engine.image if self.image is None else self.image) or None
+        return (self.runtime_spec.image if self.image is None else self.image) or None
 
     @property
     def on_cpu(self) -> bool:
         return self.hardware == ["cpu"]
 
     def suits(self, pin: str | None, kinds: set[str]) -> bool:
-        return bool({"*", pin, *kinds} & set(self.models)) or not (self.models or family_of(pin).models)
+        if not self.models:
+            return not family_of(pin).models
+        return bool({"*", pin, *kinds} & set(self.models))
 
 
-class Book(_Data):
-    runtime: dict[str, Engine]
+class RecipeBook(_Data):
+    runtime: dict[str, RuntimeSpec]
     family: dict[str, Family]
     kind: dict[str, Kind]
     recipe: list[Recipe]
 
 
 @cache
-def book() -> Book:
-    return Book.model_validate(tomllib.loads((files(__package__) / "recipes.toml").read_text()))
+def recipe_book() -> RecipeBook:
+    return RecipeBook.model_validate(tomllib.loads((files(__package__) / "recipes.toml").read_text()))
 
 
 def family_of(pin: str | None) -> Family:
-    return next((family for family in book().family.values() if pin in family.models), Family())
+    return next((family for family in recipe_book().family.values() if pin in family.models), Family())
 
 
 def parse_flags(*texts: str) -> Flags:

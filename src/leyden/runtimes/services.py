@@ -32,7 +32,9 @@ def folder_of(name: str) -> Path:
 
 
 def name_for(model: str) -> str:
-    return re.sub(r"[^a-z0-9._]+", "-", model.lower().partition("@")[0].rpartition("/")[2]).strip("-._")[:63] or "model"
+    """Of owner/Model@revision, only the model's own name."""
+    bare = model.partition("@")[0].rpartition("/")[2]
+    return re.sub(r"[^a-z0-9._]+", "-", bare.lower()).strip("-._")[:63] or "model"
 
 
 class Pid(BaseModel):
@@ -47,14 +49,14 @@ class Pid(BaseModel):
 
     def process(self) -> psutil.Process | None:
         with suppress(psutil.Error):
-            if abs(self.of(process := psutil.Process(self.pid)).since_boot - self.since_boot) < 0.005 and is_alive(
-                process
-            ):
+            process = psutil.Process(self.pid)
+            same_start = abs(self.of(process).since_boot - self.since_boot) < 0.005
+            if same_start and is_alive(process):
                 return process
         return None
 
 
-class Running(BaseModel):
+class RunningMember(BaseModel):
     name: str
     url: str | None
     leader: Pid
@@ -77,7 +79,7 @@ class Service(BaseModel):
     routed: bool = False
     started: float
     starter: Pid | None = None  # the `up` that is still at work
-    members: list[Running] = []
+    members: list[RunningMember] = []
     uses: list[str] = []  # the folders of its models
     contained: bool = False
 
@@ -95,7 +97,9 @@ class Service(BaseModel):
             return "starting"
         if not any(alive):
             return "died" if self.members else "stopped"
-        return "unguarded" if self.starter else "ready" if all(alive) else "degraded"
+        if self.starter:  # it was killed before the guard had passed
+            return "unguarded"
+        return "ready" if all(alive) else "degraded"
 
     @property
     def active(self) -> bool:
@@ -107,9 +111,9 @@ class Service(BaseModel):
     def spawn(self, member: Member) -> subprocess.Popen[bytes]:
         scratch = self.folder / "tmp"
         scratch.mkdir(exist_ok=True)
-        env = (
-            os.environ | member.process_env | ({"TMPDIR": str(scratch)} if "mktemp" in " ".join(member.command) else {})
-        )
+        env = os.environ | member.process_env
+        if "mktemp" in " ".join(member.command):  # a key script's file is then removed with the service
+            env["TMPDIR"] = str(scratch)
         try:
             with self.log(member.name).open("wb") as log:
                 process = subprocess.Popen(
@@ -117,7 +121,7 @@ class Service(BaseModel):
                 )
         except OSError as error:
             raise StartError(f"{member.command[0]} cannot be started: {error.strerror}.") from None
-        self.members.append(Running(name=member.name, url=member.url, leader=Pid.of(psutil.Process(process.pid))))
+        self.members.append(RunningMember(name=member.name, url=member.url, leader=Pid.of(psutil.Process(process.pid))))
         self.save()
         return process
 
@@ -144,7 +148,8 @@ class Service(BaseModel):
         if self.contained:
             docker.remove_containers(self.name)
         shutil.rmtree(self.folder / "tmp", ignore_errors=True)
-        self.members, self.starter = [], None
+        self.members = []
+        self.starter = None
 
 
 def read(name: str) -> Service | None:
@@ -165,16 +170,16 @@ def find(name: str) -> Service:
     if service := read(name):
         return service
     names = ", ".join(service.name for service in services())
-    raise LeydenError(
-        f"There is no service {name}" + (f"; there are {names}." if names else "; `leyden up` starts one.")
-    )
+    advice = f"there are {names}" if names else "`leyden up` starts one"
+    raise LeydenError(f"There is no service {name}; {advice}.")
 
 
 @contextmanager
 def claiming() -> Iterator[None]:
     """So that two commands cannot take one name."""
+    folder = home() / "services"
     try:
-        (folder := home() / "services").mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         descriptor = os.open(folder, os.O_RDONLY)
     except OSError as error:
         raise LeydenError(f"{home()} cannot be written: {error.strerror}. LEYDEN_HOME moves it.") from None

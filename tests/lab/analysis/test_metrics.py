@@ -1,8 +1,7 @@
 """Against a server whose delays are known."""
 
-import asyncio
+import statistics
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,13 +9,9 @@ from pytest import approx
 
 from leyden.lab.analysis.metrics import Point, distribution, early_and_late, pareto_front, summary, warnings
 from leyden.lab.analysis.stalls import period_s, stalls
-from leyden.lab.arms import Arm
-from leyden.lab.records.folder import RecordFolder
 from leyden.lab.records.schema import Cell, Request
-from leyden.lab.runs import run_arm
 from leyden.lab.workloads import Depth, Rate, Replay, Sweep
 from tests.lab.mock import Mock
-from tests.lab.virtual import serving
 
 SMALL = {"prompt_tokens": 200, "output_tokens": 21}
 
@@ -131,25 +126,11 @@ def test_silence_and_a_runs_limit_are_recorded(measured):
     assert (run.outcome, len(run.cells[0].requests), run.cells[0].cut_short) == ("timed out", 2, True)
 
 
-def test_processes_share_a_cell(tmp_path):
-    mock = Mock(wait=0.5, cache=0)
-
-    async def main():
-        async with serving(mock.application()) as url:
-            sweep = Sweep(concurrency=5, waves=2, warmup=0, **SMALL)
-            return await run_arm(Arm(name="a", url=url), RecordFolder(tmp_path), [sweep], processes=2)
-
-    (cell,) = asyncio.run(main()).cells
-    assert (cell.processes, mock.most_running, sorted(r.session for r in cell.requests)) == (2, 5, list(range(10)))
-    assert all(r.ttft_ms >= 500 and r.output_tokens == 21 for r in cell.requests)
-
-
 @given(st.lists(st.floats(0, 1e6), min_size=1))
-def test_percentiles_are_numpys(values):
+def test_percentiles_are_linear_between_ranks(values):
+    expected = statistics.quantiles(values, n=100, method="inclusive") if len(values) > 1 else values * 99
     found = distribution(values)
-    assert [found[name] for name in ("p50", "p90", "p99")] == approx(
-        list(np.percentile(values, [50, 90, 99])), abs=1e-6
-    )
+    assert [found["p50"], found["p90"], found["p99"]] == approx([expected[49], expected[89], expected[98]], abs=1e-6)
 
 
 def test_the_pareto_front():

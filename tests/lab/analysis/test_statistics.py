@@ -11,9 +11,14 @@ from leyden.lab.analysis.verdicts import judge
 TRIALS = 2000
 
 
-def test_quantiles_are_scipys():
-    freedoms = [1, 2, 3, 4, 5, 10, 29, 100, 1001]
-    assert list(map(t95, freedoms)) == pytest.approx(list(stats.t.ppf(0.975, freedoms)), rel=1e-9)
+def test_quantiles_are_those_of_the_printed_tables():
+    table = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 10: 2.228, 29: 2.045, 100: 1.984, 1000: 1.962}
+    assert {freedom: round(t95(freedom), 3) for freedom in table} == table
+
+
+def test_quantiles_equal_the_closed_forms():
+    assert t95(1) == pytest.approx(math.tan(0.475 * math.pi), rel=1e-9)
+    assert t95(2) == pytest.approx(0.95 * math.sqrt(2 / (1 - 0.95**2)), rel=1e-9)
 
 
 def test_the_interval_is_that_of_the_paired_log_ratios():

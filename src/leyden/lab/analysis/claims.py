@@ -1,6 +1,7 @@
 """What a comparison's runs allow it to say."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from statistics import fmean, median
 from typing import Any
 
@@ -10,9 +11,21 @@ from leyden.lab.analysis.metrics import early_and_late
 from leyden.lab.analysis.recommendation import recommend
 from leyden.lab.analysis.statistics import MOST_SCATTER
 from leyden.lab.analysis.verdicts import Verdict, change, judge
-from leyden.lab.records.schema import Claim, Run
+from leyden.lab.records.schema import Cell, Claim, Decider, Run
 
 START = "start"  # stands for the workload and the cell in claims about starting
+_Values = dict[str, dict[int, float]]  # by arm, then by start
+
+
+@dataclass(frozen=True)
+class _Finding:
+    verdict: Verdict
+    workload: str
+    cell: str
+    metric: str
+    statement: str
+    rests_on: Sequence[str] = ()  # names of cells
+    decided_by: Decider | None = None
 
 
 def of_a_start(run: Run) -> dict[str, float | None]:
@@ -23,55 +36,72 @@ def of_a_start(run: Run) -> dict[str, float | None]:
     }
 
 
-def _repeat_drift(evidence: Evidence, measure: Measure, values: dict[str, dict[int, float]], again: Any) -> list[float]:
-    own = values.get(evidence.repeat.arm) if evidence.repeat else None
-    later = measure.of(again) if again else None
-    return [abs(change(measure, own[min(own)], later))] if own and later is not None else []
-
-
-def _on_a_cell(evidence: Evidence, name: str, measure: Measure) -> Verdict | None:
-    measured = evidence.measured(name)
-    found = {
-        arm: {n: value for n, cell in cells.items() if (value := measure.of(evidence.summary(cell))) is not None}
-        for arm, cells in measured.items()
-    }
-    if not (values := {arm: by_start for arm, by_start in found.items() if by_start}):
+def _repeat_drift(measure: Measure, values: _Values, arm: str, repeated: dict[str, Any]) -> float | None:
+    """How far the figures of an arm's repeat at the end lie from its first start."""
+    later = measure.of(repeated)
+    if arm not in values or later is None:
         return None
-    if any(measure.key in cell.scores for cells in measured.values() for cell in cells.values()):
-        scores = {arm: [cell.scores.get(measure.key, {}) for cell in measured[arm].values()] for arm in values}
-        tasks = {
-            arm: {task: fmean(run[task] for run in runs if task in run) for task in sorted(set().union(*runs))}
-            for arm, runs in scores.items()
-        }
-        return judge(measure, values, tasks=tasks)
-    again = evidence.sound(evidence.repeat, name) if evidence.repeat else None
-    drifts = _repeat_drift(evidence, measure, values, again and evidence.summary(again))
-    for cells in measured.values():
+    first_start = min(values[arm])
+    return abs(change(measure, values[arm][first_start], later))
+
+
+def _cell_drift(evidence: Evidence, name: str, measure: Measure, values: _Values) -> float | None:
+    """The largest of the repeat's drift, and each arm's between the halves of the cell."""
+    drifts = []
+    repeat = evidence.repeat
+    if repeat and (repeated := evidence.complete_cell(repeat, name)):
+        drifts.append(_repeat_drift(measure, values, repeat.arm, evidence.summary(repeated)))
+    for cells in evidence.measured(name).values():
         halves = [early_and_late(cell, measure.key.removesuffix(".p50")) for cell in cells.values()]
         if changes := [change(measure, *pair) for pair in halves if pair]:
             drifts.append(abs(median(changes)))
-    unequal = "the replies differ in length" if measure.by_length and evidence.lengths_differ(name) else ""
-    return judge(measure, values, max(drifts, default=None), obstacle=unequal)
+    return max((drift for drift in drifts if drift is not None), default=None)
 
 
-def _on_starts(evidence: Evidence, measure: Measure) -> Verdict | None:
-    found = {
-        arm: {n: value for n, run in runs.items() if run.outcome == "ok" and (value := measure.of(of_a_start(run)))}
-        for arm, runs in evidence.starts.items()
-    }
-    values = {arm: by_start for arm, by_start in found.items() if by_start}
-    again = of_a_start(evidence.repeat) if evidence.repeat and evidence.repeat.outcome == "ok" else None
-    return (
-        judge(measure, values, max(_repeat_drift(evidence, measure, values, again), default=None)) if values else None
-    )
+def _task_means(cells: Sequence[Cell], key: str) -> dict[str, float]:
+    """Each task's score, averaged over starts."""
+    scores = [cell.scores.get(key, {}) for cell in cells]
+    tasks = sorted(set().union(*scores))
+    return {task: fmean(start[task] for start in scores if task in start) for task in tasks}
 
 
-def _statement(cell: str, verdict: Verdict) -> str:
+def _verdict_on_cell(evidence: Evidence, name: str, measure: Measure) -> Verdict | None:
+    measured = evidence.measured(name)
+    values: _Values = {}
+    for arm, cells in measured.items():
+        for start, cell in cells.items():
+            if (value := measure.of(evidence.summary(cell))) is not None:
+                values.setdefault(arm, {})[start] = value
+    if not values:
+        return None
+    if any(measure.key in cell.scores for cells in measured.values() for cell in cells.values()):
+        tasks = {arm: _task_means(list(measured[arm].values()), measure.key) for arm in values}
+        return judge(measure, values, tasks=tasks)
+    obstacle = "the replies differ in length" if measure.by_length and evidence.lengths_differ(name) else ""
+    return judge(measure, values, _cell_drift(evidence, name, measure, values), obstacle=obstacle)
+
+
+def _verdict_on_starts(evidence: Evidence, measure: Measure) -> Verdict | None:
+    values: _Values = {}
+    for arm, runs in evidence.starts.items():
+        for start, run in runs.items():
+            if run.outcome == "ok" and (value := measure.of(of_a_start(run))):
+                values.setdefault(arm, {})[start] = value
+    if not values:
+        return None
+    drift = None
+    if evidence.repeat and evidence.repeat.outcome == "ok":
+        drift = _repeat_drift(measure, values, evidence.repeat.arm, of_a_start(evidence.repeat))
+    return judge(measure, values, drift)
+
+
+def _finding(verdict: Verdict, workload: str, cell: str, rests_on: Sequence[str] = ()) -> _Finding:
     outcome = {"winner": f"{verdict.leader} wins", "draw": "a draw", "undecided": "undecided"}[verdict.verdict]
-    return f"{cell}, {verdict.measure.title}: {outcome}; {verdict.grounds}."
+    statement = f"{cell}, {verdict.measure.title}: {outcome}; {verdict.grounds}."
+    return _Finding(verdict, workload, cell, verdict.measure.key, statement, rests_on)
 
 
-def _advice(workload: str, verdict: Verdict, decider: str | None, detail: str) -> str:
+def _advice_text(workload: str, verdict: Verdict, decider: Decider | None, detail: str) -> str:
     grounds = f"{verdict.measure.title.capitalize()}: {verdict.grounds}."
     if verdict.verdict == "winner":
         return f"For {workload}, use {verdict.leader}: {decider} decided it. {grounds} {detail}".strip()
@@ -82,58 +112,75 @@ def _advice(workload: str, verdict: Verdict, decider: str | None, detail: str) -
     return f"For {workload}, there is no recommendation: {verdict.grounds}."
 
 
-def _findings(evidence: Evidence) -> Iterator[tuple[Verdict, Sequence[str], dict[str, Any]]]:
-    """Each with the cells that it rests on."""
-    advice, workloads = [], {cell.workload: None for cell in evidence.cells.values()}
-    for workload in workloads:
-        names, scored = [name for name, cell in evidence.cells.items() if cell.workload == workload], []
+def _advice(evidence: Evidence, workload: str, names: Sequence[str], quality: Verdict | None) -> _Finding:
+    """Speed counts only among arms of equal quality."""
+    verdict, decider, detail = recommend(evidence, names)
+    if quality and quality.verdict == "winner":
+        verdict, decider, detail = quality, "quality", ""
+    elif quality and not verdict.standings:
+        verdict, decider, detail = quality, None, ""
+    statement = _advice_text(workload, verdict, decider, detail)
+    missing = [
+        f"{arm} at {name}"
+        for arm in evidence.starts
+        for name in names
+        if (measured := evidence.measured(name)) and arm not in measured
+    ]
+    if missing and len(verdict.standings) > 1:
+        statement += f" It leaves out what has no result: {'; '.join(missing)}."
+    return _Finding(verdict, workload, workload, REQUEST_TIME.key, statement, names, decider)
+
+
+def _findings(evidence: Evidence) -> Iterator[_Finding]:
+    """On each cell, then on starting, and lastly the advice for each workload."""
+    names_by_workload: dict[str, list[str]] = {}
+    for name, cell in evidence.cells.items():
+        names_by_workload.setdefault(cell.workload, []).append(name)
+    advice = []
+    for workload, names in names_by_workload.items():
+        quality = None  # the verdict on the workload's first score
         for name in names:
             cells = [cell for by_start in evidence.measured(name).values() for cell in by_start.values()]
-            for measure in measures_of(cells[0]) if cells else ():
-                if verdict := _on_a_cell(evidence, name, measure):
-                    scored += [verdict] if measure.key in cells[0].scores else []
-                    yield verdict, [name], {"workload": workload, "cell": name, "statement": _statement(name, verdict)}
-        decider: str | None
-        verdict, decider, detail = recommend(evidence, names)
-        if scored and (scored[0].verdict == "winner" or not verdict.standings):  # speed counts only among equals
-            verdict, decider, detail = scored[0], "quality" if scored[0].verdict == "winner" else None, ""
-        fields = {"workload": workload, "cell": workload, "metric": REQUEST_TIME.key, "decided_by": decider}
-        lacking = [
-            f"{arm} at {name}"
-            for arm in evidence.starts
-            for name in names
-            if (have := evidence.measured(name)) and arm not in have
-        ]
-        gaps = f" It leaves out what has no result: {'; '.join(lacking)}." * bool(
-            lacking and len(verdict.standings) > 1
-        )
-        advice.append((verdict, names, fields | {"statement": _advice(workload, verdict, decider, detail) + gaps}))
+            if not cells:
+                continue
+            for measure in measures_of(cells[0]):
+                if verdict := _verdict_on_cell(evidence, name, measure):
+                    if not quality and measure.key in cells[0].scores:
+                        quality = verdict
+                    yield _finding(verdict, workload, name, rests_on=[name])
+        advice.append(_advice(evidence, workload, names, quality))
     for measure in OF_A_START:
-        if verdict := _on_starts(evidence, measure):
-            yield verdict, [], {"workload": START, "cell": START, "statement": _statement(START, verdict)}
+        if verdict := _verdict_on_starts(evidence, measure):
+            yield _finding(verdict, START, START)
     yield from advice
 
 
 def make_claims(comparison: str, evidence: Evidence) -> list[Claim]:
     """A function of the runs alone, so that making them again gives the same records."""
-    claims: list[Claim] = []
-    for verdict, names, fields in _findings(evidence):
-        scattered = [f"{s.arm} scatters by {s.cv:.1%} over its starts" for s in verdict.standings if s.scattered]
-        fields.setdefault("metric", verdict.measure.key)
-        claims.append(
-            Claim(
-                **fields,
-                comparison=comparison,
-                order=len(claims),
-                verdict=verdict.verdict,
-                leader=verdict.leader,
-                standings=verdict.standings,
-                contrasts=verdict.contrasts,
-                drift=verdict.drift,
-                not_tested=[f"{text}, above {MOST_SCATTER:.0%}: add starts." for text in scattered]
-                + evidence.untested(names),
-                configurations=sorted({run.configuration for run in evidence.runs}),
-                runs=[run.id for run in evidence.runs],
-            )
+    claims = []
+    for order, finding in enumerate(_findings(evidence)):
+        verdict = finding.verdict
+        scattered = [
+            f"{standing.arm} scatters by {standing.cv:.1%} over its starts, above {MOST_SCATTER:.0%}: add starts."
+            for standing in verdict.standings
+            if standing.scattered
+        ]
+        claim = Claim(
+            comparison=comparison,
+            order=order,
+            workload=finding.workload,
+            cell=finding.cell,
+            metric=finding.metric,
+            statement=finding.statement,
+            verdict=verdict.verdict,
+            leader=verdict.leader,
+            standings=verdict.standings,
+            contrasts=verdict.contrasts,
+            drift=verdict.drift,
+            decided_by=finding.decided_by,
+            not_tested=scattered + evidence.untested(finding.rests_on),
+            configurations=sorted({run.configuration for run in evidence.runs}),
+            runs=[run.id for run in evidence.runs],
         )
+        claims.append(claim)
     return claims

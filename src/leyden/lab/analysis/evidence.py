@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 from leyden.lab.analysis.metrics import answered, summary, warnings
-from leyden.lab.guard import ITEMS, barring
+from leyden.lab.guard import ITEMS, disqualifying
 from leyden.lab.records.schema import Cell, Configuration, Run
 
 LEAST_STARTS = 3
@@ -37,7 +38,7 @@ class Evidence:
         return self._summaries[id(cell)]
 
     @staticmethod
-    def sound(run: Run, name: str) -> Cell | None:
+    def complete_cell(run: Run, name: str) -> Cell | None:
         """The cell, unless it was skipped or cut short, or a request failed: failing is quick."""
         for cell in run.cells:
             if cell.name == name and not cell.skipped and len(answered(cell)) == len(cell.requests):
@@ -45,66 +46,83 @@ class Evidence:
         return None
 
     def measured(self, name: str) -> dict[str, dict[int, Cell]]:
-        found = {
-            arm: {round: cell for round, run in runs.items() if (cell := self.sound(run, name))}
-            for arm, runs in self.starts.items()
-        }
-        return {arm: cells for arm, cells in found.items() if cells}
+        """The complete cells of this name, by arm and start."""
+        found: dict[str, dict[int, Cell]] = {}
+        for arm, runs in self.starts.items():
+            for start, run in runs.items():
+                if cell := self.complete_cell(run, name):
+                    found.setdefault(arm, {})[start] = cell
+        return found
 
     def lengths_differ(self, name: str) -> bool:
         lengths = [
-            sum(self.summary(cell)["output_tokens"]["mean"] or 0 for cell in cells.values()) / len(cells)
+            fmean(self.summary(cell)["output_tokens"]["mean"] or 0 for cell in cells.values())
             for cells in self.measured(name).values()
         ]
         return bool(lengths) and max(lengths) > (1 + _MOST_LENGTH_GAP) * min(lengths)
 
     def untested(self, names: Sequence[str]) -> list[str]:
-        """For a claim that rests on these cells."""
-        found = [line for arm in self.arms for line in self._of_arm(arm)]
-        for arm, runs in self.starts.items():
-            alike: dict[str, tuple[str, dict[str, None]]] = {}  # warnings that differ only in their numbers
-            for cell in (cell for run in runs.values() for cell in run.cells if cell.name in names):
-                found += cell.notes
-                for warning in warnings(cell):
-                    alike.setdefault(re.sub(r"\d+", "", warning), (warning, {}))[1][cell.name] = None
-            for warning, (first, *others) in alike.values():
-                found.append(f"{arm}, {first}{f' (and likewise {len(others)} more)' * bool(others)}: {warning}")
+        """The caveats of a claim that rests on these cells."""
+        found: list[str] = []
+        for arm in self.arms:
+            found += self._arm_caveats(arm)
+        for arm in self.starts:
+            found += self._cell_caveats(arm, names)
         if len({(run.arm, run.slot) for run in self.runs}) < len(self.runs):
             found.append("Some runs were made again later, so the arms did not strictly take turns.")
         if any(map(self.lengths_differ, names)):
             found.append("The arms wrote replies of different lengths, so their total times do not compare.")
-        runtimes = [c.runtime for run in self.runs if (c := self.configurations[run.configuration]).runtime]
-        if len(forms := sorted({runtime.quantization or "unstated" for runtime in runtimes if runtime})) > 1:
+        runtimes = [self.configurations[run.configuration].runtime for run in self.runs]
+        forms = sorted({runtime.quantization or "unstated" for runtime in runtimes if runtime})
+        if len(forms) > 1:
             found.append(f"Quantizations differ ({', '.join(forms)}), so this may compare builds as well as runtimes.")
-        return list(dict.fromkeys([*found, "Other hardware, models, flags and workloads were not tested."]))
+        found.append("Other hardware, models, flags and workloads were not tested.")
+        return list(dict.fromkeys(found))
 
-    def _of_arm(self, arm: str) -> Iterator[str]:
-        runs, guard = [run for run in self.runs if run.arm == arm], self.guards.get(arm)
+    def _cell_caveats(self, arm: str, names: Sequence[str]) -> Iterator[str]:
+        """Warnings that differ only in their numbers are given once."""
+        cells = [cell for run in self.starts[arm].values() for cell in run.cells if cell.name in names]
+        alike: dict[str, dict[str, str]] = {}  # by wording without numbers, then by cell
+        for cell in cells:
+            yield from cell.notes
+            for warning in warnings(cell):
+                alike.setdefault(re.sub(r"\d+", "", warning), {}).setdefault(cell.name, warning)
+        for by_cell in alike.values():
+            first, *others = by_cell
+            likewise = f" (and likewise {len(others)} more)" if others else ""
+            yield f"{arm}, {first}{likewise}: {by_cell[first]}"
+
+    def _arm_caveats(self, arm: str) -> Iterator[str]:
+        runs = [run for run in self.runs if run.arm == arm]
         for run in runs:
             if run.outcome != "ok" and run.slot:
-                yield f"{arm}, {run.slot.role}{f' {run.slot.round}' * (run.slot.role == 'start')}: {run.cause}"
-        faults = ", ".join(item.name for item in barring(guard.guard)) if guard else ""
+                yield f"{arm}, {run.slot.label}: {run.cause}"
+        items = self.guards[arm].guard if arm in self.guards else []
+        faults = ", ".join(item.name for item in disqualifying(items))
         if arm not in self.starts:
             yield f"{arm} was skipped" + (f", since it failed the guard ({faults})." if faults else ".")
             return
         if faults:
             yield f"{arm} failed the guard ({faults}), and was measured only because the plan just records it."
-        statuses = {item.name: item.status for item in guard.guard} if guard else {}
+        statuses = {item.name: item.status for item in items}
         if unknown := [name for name in ITEMS if statuses.get(name) in (None, "not supported")]:
             yield f"The guard did not test {arm} for {', '.join(unknown)}."
-        if causes := [name.removeprefix("repeat-") for name in ITEMS[-2:] if statuses.get(name) == "fail"]:
+        if causes := [cause for cause in ("cached", "loaded") if statuses.get(f"repeat-{cause}") == "fail"]:
             yield f"The replies of {arm} change when it is {' or '.join(causes)}."
         if len(self.starts[arm]) < LEAST_STARTS:
             yield f"{arm} had fewer than {LEAST_STARTS} starts."
         if not runs[0].fresh_process:
             yield f"{arm} was not restarted, so its runs share one process, and its start and memory are unknown."
-        configurations = [(run, self.configurations[run.configuration]) for run in runs if run.outcome == "ok"]
-        if any(c.runtime and run.version_after != c.runtime.version for run, c in configurations) or (
-            len({c.id for _, c in configurations}) > 1
-        ):
+        if finished := [run for run in runs if run.outcome == "ok"]:
+            yield from self._configuration_caveats(arm, finished)
+
+    def _configuration_caveats(self, arm: str, runs: Sequence[Run]) -> Iterator[str]:
+        first = self.configurations[runs[0].configuration]
+        reconfigured = any(run.configuration != first.id for run in runs)
+        updated = first.runtime and any(run.version_after != first.runtime.version for run in runs)
+        if reconfigured or updated:
             yield f"The version or the hardware of {arm} changed during the comparison."
-        for _, configuration in configurations[:1]:
-            if not configuration.local:
-                yield f"{arm} ran on another machine, whose hardware is not recorded; its times include the network."
-            if configuration.runtime and not configuration.runtime.dialect.tried:
-                yield f"The lab knows the runtime of {arm} ({configuration.runtime.name}) only from documents."
+        if not first.local:
+            yield f"{arm} ran on another machine, whose hardware is not recorded; its times include the network."
+        if first.runtime and not first.runtime.dialect.tried:
+            yield f"The lab knows the runtime of {arm} ({first.runtime.name}) only from documents."

@@ -10,13 +10,9 @@ def number(value: float | None) -> str:
     """About three digits."""
     if value is None:
         return "–"  # noqa: RUF001
-    return (
-        f"{value:,.0f}"
-        if abs(value) >= 100 or value == int(value)
-        else f"{value:.1f}"
-        if abs(value) >= 10
-        else f"{value:#.3g}"
-    )
+    if abs(value) >= 100 or value == int(value):
+        return f"{value:,.0f}"
+    return f"{value:.1f}" if abs(value) >= 10 else f"{value:#.3g}"
 
 
 @dataclass(frozen=True)
@@ -41,7 +37,9 @@ class Measure:
         return f"{value:.1%}" if self.unit == "%" and value is not None else number(value)
 
     def show_gap(self, gap: float) -> str:
-        return f"{100 * gap:+.1f} pt" if self.unit == "%" else f"{gap:+.3g}" if self.additive else f"{gap:+.1%}"
+        if self.unit == "%":
+            return f"{100 * gap:+.1f} pt"
+        return f"{gap:+.3g}" if self.additive else f"{gap:+.1%}"
 
     @property
     def heading(self) -> str:

@@ -7,12 +7,13 @@ from itertools import pairwise
 from statistics import fmean, median
 from typing import Any
 
-from leyden.lab.analysis.statistics import percentile
+import numpy as np
+
 from leyden.lab.records.schema import Cell, Request
 
 WEAK_BELOW = 100  # samples, for a p99
 MOST_LAG_MS = 5
-_MOST_A_CHUNK = 10  # tokens; drafts stay below it
+_MOST_TOKENS_A_CHUNK = 10  # tokens; drafts stay below it
 _TEMPLATE_TOKENS = 96  # that may come before a prompt's id
 
 
@@ -41,7 +42,7 @@ def _end_s(request: Request) -> float:
     return request.due_s + (request.latency_ms or 0) / 1000
 
 
-def _alone(cell: Cell) -> bool:
+def _one_at_a_time(cell: Cell) -> bool:
     requests = sorted(cell.requests, key=lambda request: request.due_s)
     return cell.concurrency == 1 or all(_end_s(a) <= b.due_s for a, b in pairwise(requests))
 
@@ -50,23 +51,29 @@ def samples(cell: Cell, name: str, requests: Iterable[Request] | None = None) ->
     requests = answered(cell) if requests is None else requests
     if name == "chunk_gap_ms":
         return [gap for request in requests for gap in request.gaps_ms]
-    if name == "prefill_tps" and not _alone(cell):  # it would time the queue
+    if name == "prefill_tps" and not _one_at_a_time(cell):  # it would time the queue
         return []
     return [value for value in map(OF_A_REQUEST[name], requests) if value is not None]
 
 
 def distribution(values: Iterable[float]) -> dict[str, Any]:
+    """Percentiles are linear between ranks."""
     ordered = sorted(values)
-    shares = {"min": 0, "p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
-    figures = {name: percentile(ordered, share) if ordered else None for name, share in shares.items()}
-    return figures | {
+    p50, p90, p99 = np.percentile(ordered, [50, 90, 99]).tolist() if ordered else (None, None, None)
+    return {
+        "min": min(ordered, default=None),
+        "p50": p50,
+        "p90": p90,
+        "p99": p99,
+        "max": max(ordered, default=None),
         "mean": fmean(ordered) if ordered else None,
         "count": len(ordered),
         "weak_p99": len(ordered) < WEAK_BELOW,
     }
 
 
-def _share(requests: Sequence[Request], part: Callable[[Request], int | None]) -> float | None:
+def _share_of_prompts(requests: Sequence[Request], part: Callable[[Request], int | None]) -> float | None:
+    """None unless every request has both counts."""
     parts = list(map(part, requests))
     if not requests or None in parts or not all(request.prompt_tokens for request in requests):
         return None
@@ -74,12 +81,15 @@ def _share(requests: Sequence[Request], part: Callable[[Request], int | None]) -
 
 
 def _duration_s(cell: Cell) -> float:
-    return max(map(_end_s, cell.requests)) - min(r.due_s for r in cell.requests) if cell.requests else 0
+    if not cell.requests:
+        return 0
+    return max(map(_end_s, cell.requests)) - min(request.due_s for request in cell.requests)
 
 
 def summary(*cells: Cell) -> dict[str, Any]:
     """Several cells are pooled."""
-    requests, seconds = [request for cell in cells for request in answered(cell)], sum(map(_duration_s, cells))
+    requests = [request for cell in cells for request in answered(cell)]
+    seconds = sum(map(_duration_s, cells))
     sent = sum(len(cell.requests) for cell in cells)
     figures: dict[str, Any] = {"requests": sent, "errors": sent - len(requests)}
     for name in (*OF_A_REQUEST, "chunk_gap_ms"):
@@ -90,8 +100,8 @@ def summary(*cells: Cell) -> dict[str, Any]:
         "output_tps": sum(request.output_tokens for request in requests) / seconds if timed else None,
         "requests_per_s": len(requests) / seconds if timed else None,
         "total_ttft_s": sum(request.ttft_ms or 0 for request in requests) / 1000 if timed else None,
-        "cache_hit": _share(requests, lambda request: request.cached_tokens),
-        "best_cache_hit": _share(requests, lambda request: request.reusable_tokens),
+        "cache_hit": _share_of_prompts(requests, lambda request: request.cached_tokens),
+        "best_cache_hit": _share_of_prompts(requests, lambda request: request.reusable_tokens),
         "client_lag_p99_ms": max((cell.lag_p99_ms for cell in cells if cell.lag_p99_ms is not None), default=None),
         "late_send_p99_ms": distribution(r.late_ms for cell in cells for r in cell.requests)["p99"],
     }
@@ -125,28 +135,43 @@ def pareto_front(points: Sequence[Point]) -> list[bool]:
     return [not any(other.beats(point) for other in points) for point in points]
 
 
+def _came_in_few_chunks(request: Request) -> bool:
+    if not request.ttft_ms or request.whole_ms:  # its chunks are unknown
+        return False
+    chunks = 1 + len(request.gaps_ms)
+    return request.output_tokens > _MOST_TOKENS_A_CHUNK * chunks
+
+
+def _warm_cache_warning(requests: Sequence[Request]) -> str | None:
+    hit = _share_of_prompts(requests, lambda request: request.cached_tokens)
+    best = _share_of_prompts(requests, lambda request: request.reusable_tokens)
+    if hit is None or best is None:
+        return None
+    template_share = _TEMPLATE_TOKENS * len(requests) / sum(request.prompt_tokens or 0 for request in requests)
+    if hit > best + template_share + 0.05:
+        return f"The cache gave {hit:.0%} of prompts that should share {best:.0%}, so they were not cold."
+    return None
+
+
 def warnings(cell: Cell) -> list[str]:
     """What makes a cell's figures mean less than they seem to."""
     if cell.skipped:
         return [f"Skipped: {cell.skipped}."]
-    requests, found = answered(cell), []
-    for error, times in Counter(request.error for request in cell.requests if request.error).most_common(3):
-        found.append(f"{times} of {len(cell.requests)} requests failed: {error}")
+    errors = Counter(request.error for request in cell.requests if request.error)
+    found = [f"{times} of {len(cell.requests)} requests failed: {error}" for error, times in errors.most_common(3)]
+    requests = answered(cell)
     if short := sum(request.output_tokens < (request.forced_tokens or 0) for request in requests):
         found.append(f"{short} replies ended early: the server ignores ignore_eos, or the context ran out.")
     if empty := sum(request.ttft_ms is None for request in requests):
         found.append(f"{empty} replies held no text, so they have no times.")
-    if held := sum(
-        r.output_tokens > _MOST_A_CHUNK * (1 + len(r.gaps_ms)) for r in requests if r.ttft_ms and not r.whole_ms
-    ):
+    if held := sum(map(_came_in_few_chunks, requests)):
         found.append(f"{held} replies came in few chunks, so tokens were held back, and decode and TTFT are blurred.")
     if any(request.counted_by == "chunks" for request in requests):
         found.append("The server gave no usage, so chunks were counted as tokens.")
-    hit, best = _share(requests, lambda r: r.cached_tokens), _share(requests, lambda r: r.reusable_tokens)
-    template = _TEMPLATE_TOKENS * len(requests) / max(1, sum(request.prompt_tokens or 0 for request in requests))
-    if cell.alike and hit is not None and best is not None and hit > best + template + 0.05:
-        found.append(f"The cache gave {hit:.0%} of prompts that should share {best:.0%}, so they were not cold.")
+    if cell.alike and (warning := _warm_cache_warning(requests)):
+        found.append(warning)
     late = distribution(request.late_ms for request in cell.requests)["p99"] or 0
-    if (lag := max(cell.lag_p99_ms or 0, late)) > MOST_LAG_MS:
+    lag = max(cell.lag_p99_ms or 0, late)
+    if lag > MOST_LAG_MS:
         found.append(f"The client ran up to {lag:.0f} ms behind (p99). Give it a core of its own, or more processes.")
     return found

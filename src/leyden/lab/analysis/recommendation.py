@@ -3,53 +3,76 @@
 An arm's figure is the mean time of the workload's requests, with every arm's replies scaled to the same length.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Literal
 
 from leyden.lab.analysis.evidence import Evidence
 from leyden.lab.analysis.measures import REQUEST_TIME, number
 from leyden.lab.analysis.verdicts import Verdict, change, judge
-from leyden.lab.records.schema import Cell, Run
-
-Decider = Literal["prefill", "decode", "cache"]
+from leyden.lab.records.schema import Cell, Decider, Run
 
 
 @dataclass(frozen=True)
 class _Costs:
     """Means over a run's requests."""
 
-    wait_s: float
-    computed: float | None  # the share of prompt tokens
-    token_s: float
-    tokens: float
+    wait_s: float  # for the first token
+    computed_share: float | None  # of the prompts' tokens; the rest was cached
+    token_s: float  # for each later token
+    tokens: float  # in a reply, after the first
 
     @classmethod
     def of(cls, cells: Sequence[Cell | None]) -> "_Costs | None":
-        requests = [r for cell in cells if cell for r in cell.requests if r.ttft_ms is not None]
+        """None if a cell is missing, or nothing was timed."""
+        requests = [request for cell in cells if cell for request in cell.requests if request.ttft_ms is not None]
         if None in cells or not requests:
             return None
-        computed, prompts = [r.computed_tokens for r in requests], sum(r.prompt_tokens or 0 for r in requests)
-        tokens = sum(max(0, r.decoded_tokens) for r in requests)
+        computed = [request.computed_tokens for request in requests]
+        prompt_tokens = sum(request.prompt_tokens or 0 for request in requests)
+        computed_share = None
+        if prompt_tokens and None not in computed:
+            computed_share = max(1, sum(filter(None, computed))) / prompt_tokens
+        decoded = sum(max(0, request.decoded_tokens) for request in requests)
         return cls(
-            fmean((r.ttft_ms or 0) / 1000 for r in requests),
-            None if None in computed or not prompts else max(1, sum(n or 0 for n in computed)) / prompts,
-            sum(r.decode_ms for r in requests) / 1000 / max(1, tokens),
-            tokens / len(requests),
+            wait_s=fmean((request.ttft_ms or 0) / 1000 for request in requests),
+            computed_share=computed_share,
+            token_s=sum(request.decode_ms for request in requests) / 1000 / max(1, decoded),
+            tokens=decoded / len(requests),
         )
 
+    @classmethod
+    def mean(cls, runs: Collection["_Costs"]) -> "_Costs":
+        shares = [run.computed_share for run in runs]
+        return cls(
+            wait_s=fmean(run.wait_s for run in runs),
+            computed_share=fmean(filter(None, shares)) if all(shares) else None,
+            token_s=fmean(run.token_s for run in runs),
+            tokens=fmean(run.tokens for run in runs),
+        )
 
-def _savings(winner: Sequence[_Costs], other: Sequence[_Costs], tokens: float) -> dict[Decider, float]:
+    def request_s(self, tokens: float) -> float:
+        return self.wait_s + tokens * self.token_s
+
+
+def _savings(winner: _Costs, rival: _Costs, tokens: float) -> dict[Decider, float]:
     """A wait is tokens computed times seconds for each. A change in either counts at the mean of the other."""
-    ours, theirs = (fmean(costs.wait_s for costs in runs) for runs in (winner, other))
-    savings: dict[Decider, float] = {"prefill": theirs - ours}
-    if all(costs.computed for costs in (*winner, *other)):
-        few, many = (fmean(costs.computed or 0 for costs in runs) for runs in (winner, other))
-        savings["cache"] = (many - few) * (ours / few + theirs / many) / 2
+    savings: dict[Decider, float] = {"prefill": rival.wait_s - winner.wait_s}
+    if winner.computed_share and rival.computed_share:
+        uncached_wait_s = (winner.wait_s / winner.computed_share + rival.wait_s / rival.computed_share) / 2
+        savings["cache"] = (rival.computed_share - winner.computed_share) * uncached_wait_s
         savings["prefill"] -= savings["cache"]
-    savings["decode"] = tokens * (fmean(c.token_s for c in other) - fmean(c.token_s for c in winner))
+    savings["decode"] = tokens * (rival.token_s - winner.token_s)
     return savings
+
+
+def _explain(savings: dict[Decider, float]) -> str:
+    parts = [
+        f"{name} {'saves' if seconds >= 0 else 'costs'} {number(round(abs(seconds), 3))} s"
+        for name, seconds in savings.items()
+    ]
+    remark = "" if "cache" in savings else " (an arm gives no cached count, so prefill includes the cache)"
+    return f"In a request, {', '.join(parts)}{remark}."
 
 
 def recommend(evidence: Evidence, names: Sequence[str]) -> tuple[Verdict, Decider | None, str]:
@@ -58,24 +81,25 @@ def recommend(evidence: Evidence, names: Sequence[str]) -> tuple[Verdict, Decide
     shared = [name for name in names if set(evidence.measured(name)) == arms]
 
     def costs_of(run: Run) -> _Costs | None:
-        return _Costs.of([evidence.sound(run, name) for name in shared])
+        return _Costs.of([evidence.complete_cell(run, name) for name in shared])
 
-    found = {arm: {n: c for n, run in runs.items() if (c := costs_of(run))} for arm, runs in evidence.starts.items()}
-    costs = {arm: by_start for arm, by_start in found.items() if by_start}
-    tokens = fmean([c.tokens for by_start in costs.values() for c in by_start.values()] or [0])
-
-    def seconds(one: _Costs) -> float:
-        return one.wait_s + tokens * one.token_s
+    costs: dict[str, dict[int, _Costs]] = {}  # by arm, then by start
+    for arm, runs in evidence.starts.items():
+        for start, run in runs.items():
+            if found := costs_of(run):
+                costs.setdefault(arm, {})[start] = found
+    tokens = fmean([one.tokens for by_start in costs.values() for one in by_start.values()] or [0])
+    seconds = {arm: {start: one.request_s(tokens) for start, one in costs[arm].items()} for arm in costs}
 
     drift = None
-    if evidence.repeat and (again := costs_of(evidence.repeat)) and (own := costs.get(evidence.repeat.arm)):
-        drift = abs(change(REQUEST_TIME, seconds(own[min(own)]), seconds(again)))
-    values = {arm: {n: seconds(one) for n, one in by_start.items()} for arm, by_start in costs.items()}
-    verdict = judge(REQUEST_TIME, values, drift)
+    repeat = evidence.repeat
+    if repeat and repeat.arm in seconds and (repeated := costs_of(repeat)):
+        first_start = min(seconds[repeat.arm])
+        drift = abs(change(REQUEST_TIME, seconds[repeat.arm][first_start], repeated.request_s(tokens)))
+    verdict = judge(REQUEST_TIME, seconds, drift)
     if verdict.verdict != "winner":
         return verdict, None, ""
-    winner, second = (list(costs[arm].values()) for arm in (str(verdict.leader), verdict.contrasts[0].against))
-    savings = _savings(winner, second, tokens)
-    parts = [f"{name} {'saves' if s >= 0 else 'costs'} {number(round(abs(s), 3))} s" for name, s in savings.items()]
-    remark = "" if "cache" in savings else " (an arm gives no cached count, so prefill includes the cache)"
-    return verdict, max(savings, key=savings.__getitem__), f"In a request, {', '.join(parts)}{remark}."
+    winner = _Costs.mean(costs[str(verdict.leader)].values())
+    rival = _Costs.mean(costs[verdict.contrasts[0].against].values())
+    savings = _savings(winner, rival, tokens)
+    return verdict, max(savings, key=lambda name: savings[name]), _explain(savings)

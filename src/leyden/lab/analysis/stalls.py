@@ -9,7 +9,8 @@ from leyden.lab.analysis.metrics import answered
 from leyden.lab.analysis.statistics import variation
 from leyden.lab.records.schema import Cell
 
-TIMES_USUAL, LEAST_EXCESS_MS = 4, 50
+TIMES_USUAL = 4
+LEAST_EXCESS_MS = 50
 
 
 @dataclass(frozen=True)
@@ -28,34 +29,45 @@ class Stall:
 
 
 def outliers(waits: list[tuple[float, float]], phase: str) -> list[Stall]:
+    """Each wait is when it began, in seconds, and how long it took, in milliseconds."""
     usual = median(ms for _, ms in waits) if waits else 0
-    return [Stall(at, ms, phase) for at, ms in waits if ms > max(TIMES_USUAL * usual, usual + LEAST_EXCESS_MS)]
+    limit = max(TIMES_USUAL * usual, usual + LEAST_EXCESS_MS)
+    return [Stall(at_s, ms, phase) for at_s, ms in waits if ms > limit]
 
 
-def stalls(cell: Cell) -> list[Stall]:
-    """Streams that wait at once count as one stall."""
-    firsts, gaps = [], []
+def _stalls_of_streams(cell: Cell) -> list[Stall]:
+    first_tokens, gaps = [], []
     for request in answered(cell):
         if request.ttft_ms is not None:
-            firsts.append((request.due_s, request.ttft_ms))
+            first_tokens.append((request.due_s, request.ttft_ms))
             now = request.due_s + request.ttft_ms / 1000
             for gap in request.gaps_ms:
                 gaps.append((now, gap))
                 now += gap / 1000
-    found = outliers(gaps, "decode") + (outliers(firsts, "first token") if cell.alike and cell.concurrency == 1 else [])
-    found += outliers([(r.due_s, r.outside_ms) for r in cell.requests if r.outside_ms is not None], "outside the model")
+    found = outliers(gaps, "decode")
+    if cell.alike and cell.concurrency == 1:  # otherwise a long first wait may be a long prompt, or a queue
+        found += outliers(first_tokens, "first token")
+    outside = [(request.due_s, request.outside_ms) for request in cell.requests if request.outside_ms is not None]
+    return found + outliers(outside, "outside the model")
+
+
+def stalls(cell: Cell) -> list[Stall]:
+    """Streams that wait at once count as one stall."""
     merged: list[Stall] = []
-    for stall in sorted(found, key=lambda stall: stall.at_s):
-        if merged and (last := merged[-1]).overlaps(stall.at_s + stall.ms / 2000, 0):
+    for stall in sorted(_stalls_of_streams(cell), key=lambda stall: stall.at_s):
+        last = merged[-1] if merged else None
+        middle_s = stall.at_s + stall.ms / 2000
+        if last and last.overlaps(middle_s, 0):
             merged[-1] = replace(last, ms=max(last.ms, stall.ms), streams=last.streams + 1)
             continue
-        paused = sum(ms for at, ms in cell.pauses if stall.overlaps(at, ms))
-        spacing = stall.at_s - merged[-1].at_s if merged else None
-        merged.append(replace(stall, phase="client" if paused > stall.ms / 2 else stall.phase, spacing_s=spacing))
+        client_paused_ms = sum(ms for at_s, ms in cell.pauses if stall.overlaps(at_s, ms))
+        phase = "client" if client_paused_ms > stall.ms / 2 else stall.phase
+        merged.append(replace(stall, phase=phase, spacing_s=stall.at_s - last.at_s if last else None))
     return merged
 
 
 def period_s(found: list[Stall]) -> float | None:
     """Their spacing, if it is regular enough to point to a timer."""
-    spacings = [b.at_s - a.at_s for a, b in pairwise(found)]
-    return median(spacings) if len(spacings) >= 3 and (variation(spacings) or 0) < 0.1 else None
+    spacings = [later.at_s - earlier.at_s for earlier, later in pairwise(found)]
+    regular = len(spacings) >= 3 and (variation(spacings) or 0) < 0.1
+    return median(spacings) if regular else None

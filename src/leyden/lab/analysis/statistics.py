@@ -3,39 +3,24 @@
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from statistics import fmean, stdev
 
 MOST_SCATTER = 0.03
-
-
-def percentile(ordered: Sequence[float], share: float) -> float:
-    """Linear between ranks, as NumPy's default is."""
-    below, fraction = divmod(share * (len(ordered) - 1), 1)
-    low, high = ordered[int(below)], ordered[min(int(below) + 1, len(ordered) - 1)]
-    return low + fraction * (high - low)
+_ROUNDING = 1e-9
 
 
 def variation(values: Sequence[float]) -> float | None:
-    return stdev(values) / abs(fmean(values)) if len(values) > 1 and fmean(values) else None
+    """The coefficient of variation, where there is one."""
+    if len(values) < 2 or not fmean(values):
+        return None
+    return stdev(values) / abs(fmean(values))
 
 
-def _within(angle: float, freedom: int) -> float:
-    """P(|T| < sqrt(freedom) tan(angle)), by the finite series that whole degrees of freedom have."""
-    term, total = math.cos(angle) if freedom % 2 else 1.0, 0.0
-    for power in range(freedom % 2, freedom - 1, 2):
-        total += term
-        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
-    return 2 / math.pi * (angle + math.sin(angle) * total) if freedom % 2 else math.sin(angle) * total
+def t95(degrees_of_freedom: int) -> float:
+    """Student's t for a two-sided 95% interval."""
+    from scipy.special import stdtrit  # slow to import, and most commands need no interval
 
-
-@cache
-def t95(freedom: int) -> float:
-    low, high = 0.0, math.pi / 2
-    for _ in range(50):
-        middle = (low + high) / 2
-        low, high = (middle, high) if _within(middle, freedom) < 0.95 else (low, middle)
-    return math.sqrt(freedom) * math.tan(low)
+    return float(stdtrit(degrees_of_freedom, 0.975))
 
 
 @dataclass(frozen=True)
@@ -46,13 +31,19 @@ class Interval:
     pairs: int
 
 
-def paired(first: Mapping[Hashable, float], second: Mapping[Hashable, float], least: int = 2) -> Interval | None:
+def paired_interval(
+    first: Mapping[Hashable, float], second: Mapping[Hashable, float], least_pairs: int = 2
+) -> Interval | None:
+    """The mean of first minus second over the keys that they share, with its 95% interval."""
     differences = [first[key] - second[key] for key in first if key in second]
-    if len(differences) < least:
+    pairs = len(differences)
+    if pairs < least_pairs:
         return None
-    mean, half = fmean(differences), t95(len(differences) - 1) * stdev(differences) / math.sqrt(len(differences))
-    return Interval(mean, mean - half, mean + half, len(differences))
+    mean = fmean(differences)
+    margin = t95(pairs - 1) * stdev(differences) / math.sqrt(pairs)
+    return Interval(mean, mean - margin, mean + margin, pairs)
 
 
 def decisive(gap: Interval, drift: float) -> bool:
-    return gap.low > 0 and gap.mean > drift + 1e-9
+    """The interval excludes 0, and the gap exceeds what one arm drifted against itself."""
+    return gap.low > 0 and gap.mean > drift + _ROUNDING

@@ -7,7 +7,7 @@ from statistics import median
 from typing import Literal
 
 from leyden.lab.analysis.measures import Measure
-from leyden.lab.analysis.statistics import MOST_SCATTER, decisive, paired, variation
+from leyden.lab.analysis.statistics import MOST_SCATTER, decisive, paired_interval, variation
 from leyden.lab.records.schema import Contrast, Standing
 
 LEAST_TASKS = 5
@@ -27,19 +27,40 @@ class Verdict:
     def grounds(self) -> str:
         if not self.contrasts:
             return self.obstacle
-        closest, show = self.contrasts[0], self.measure.show_gap
-        medians = {standing.arm: self.measure.show(standing.median) for standing in self.standings}
-        unit = "" if self.measure.additive else f" {self.measure.unit}"
-        figures = (
-            f"{self.leader} {medians[str(self.leader)]} against {closest.against} {medians[closest.against]}{unit}"
-        )
-        drift = "" if self.drift is None else f"; drift {show(self.drift).lstrip('+')}"
-        return f"{figures}, a gap of {show(closest.gap)} (95%: {show(closest.low)} to {show(closest.high)}{drift})"
+        measure = self.measure
+        closest = self.contrasts[0]
+        medians = {standing.arm: measure.show(standing.median) for standing in self.standings}
+        figures = f"{self.leader} {medians[str(self.leader)]} against {closest.against} {medians[closest.against]}"
+        if not measure.additive:
+            figures += f" {measure.unit}"
+        uncertainty = f"95%: {measure.show_gap(closest.low)} to {measure.show_gap(closest.high)}"
+        if self.drift is not None:
+            uncertainty += f"; drift {measure.show_gap(self.drift).lstrip('+')}"
+        return f"{figures}, a gap of {measure.show_gap(closest.gap)} ({uncertainty})"
 
 
 def change(measure: Measure, before: float, after: float) -> float:
-    """On the scale that `judge` works on."""
+    """On the scale that `judge` works on: a difference, or the logarithm of a ratio."""
     return after - before if measure.additive else math.log(max(after, 1e-9) / max(before, 1e-9))
+
+
+def _merit(measure: Measure, value: float) -> float:
+    """A value on that scale, with the sign that makes more better."""
+    scaled = change(measure, 0 if measure.additive else 1, value)
+    return scaled if measure.more_is_better else -scaled
+
+
+def _shown_gap(measure: Measure, merit: float) -> float:
+    """A gap in merit as records give it: a difference, or a relative change."""
+    scaled = merit if measure.more_is_better else -merit
+    gap = scaled if measure.additive else math.expm1(min(scaled, 50))
+    return gap + 0.0  # never -0.0
+
+
+def _standing(arm: str, by_start: Mapping[int, float]) -> Standing:
+    values = [value for _, value in sorted(by_start.items())]
+    cv = variation(values)
+    return Standing(arm=arm, median=median(values), values=values, cv=cv, scattered=(cv or 0) > MOST_SCATTER)
 
 
 def judge(
@@ -50,35 +71,27 @@ def judge(
     obstacle: str = "",
 ) -> Verdict:
     """`values` are by arm and start. With `tasks`, those are paired instead, since they vary more than starts do."""
-    standings = []
-    for arm, by_start in values.items():
-        ordered = [value for _, value in sorted(by_start.items())]
-        cv = variation(ordered)
-        standings.append(
-            Standing(arm=arm, median=median(ordered), values=ordered, cv=cv, scattered=(cv or 0) > MOST_SCATTER)
-        )
+    standings = [_standing(arm, by_start) for arm, by_start in values.items()]
     if obstacle or len(values) < 2:
         return Verdict(measure, "undecided", standings, obstacle=obstacle or "fewer than two arms were measured")
 
-    sign = 1 if measure.more_is_better else -1
     merits: dict[str, dict[Hashable, float]] = {
-        arm: {unit: sign * change(measure, 0 if measure.additive else 1, value) for unit, value in by_unit.items()}
+        arm: {unit: _merit(measure, value) for unit, value in by_unit.items()}
         for arm, by_unit in (tasks or values).items()
     }
     leader = max(merits, key=lambda arm: sum(merits[arm].values()) / len(merits[arm]))
-    least = LEAST_TASKS if tasks else 2
-    gaps = {arm: gap for arm in merits if arm != leader and (gap := paired(merits[leader], merits[arm], least))}
+    rivals = [arm for arm in merits if arm != leader]
+    least_pairs = LEAST_TASKS if tasks else 2
+    gaps = {arm: gap for arm in rivals if (gap := paired_interval(merits[leader], merits[arm], least_pairs))}
     if not gaps:
-        obstacle = f"an interval needs {least} {'tasks' if tasks else 'starts'} that the arms share"
+        obstacle = f"an interval needs {least_pairs} {'tasks' if tasks else 'starts'} that the arms share"
         return Verdict(measure, "undecided", standings, obstacle=obstacle)
 
-    def plain(merit: float) -> float:
-        return sign * merit + 0.0 if measure.additive else math.expm1(min(sign * merit, 50)) + 0.0
-
+    beaten = {arm for arm, gap in gaps.items() if decisive(gap, drift or 0)}
     contrasts = []
-    for arm, gap in sorted(gaps.items(), key=lambda item: (decisive(item[1], drift or 0), item[1].mean)):
-        low, high = sorted((plain(gap.low), plain(gap.high)))
-        contrasts.append(Contrast(against=arm, gap=plain(gap.mean), low=low, high=high, pairs=gap.pairs))
-    wins = len(gaps) == len(merits) - 1 and all(decisive(gap, drift or 0) for gap in gaps.values())
-    shown = drift if drift is None or measure.additive else math.expm1(drift)
-    return Verdict(measure, "winner" if wins else "draw", standings, leader, contrasts, shown)
+    for arm in sorted(gaps, key=lambda arm: (arm in beaten, gaps[arm].mean)):
+        gap = gaps[arm]
+        low, high = sorted((_shown_gap(measure, gap.low), _shown_gap(measure, gap.high)))
+        contrasts.append(Contrast(against=arm, gap=_shown_gap(measure, gap.mean), low=low, high=high, pairs=gap.pairs))
+    shown_drift = drift if drift is None or measure.additive else math.expm1(drift)
+    return Verdict(measure, "winner" if beaten == set(rivals) else "draw", standings, leader, contrasts, shown_drift)

@@ -6,13 +6,14 @@ from typing import get_args
 from leyden.client.http import Client
 from leyden.client.runtime import Runtime
 from leyden.lab.guard import basics
-from leyden.lab.guard.caching import Repeats
-from leyden.lab.guard.depths import Ladder
-from leyden.lab.guard.subject import Failed, GuardSettings, ItemName, Passed, Subject, Unsupported
+from leyden.lab.guard.caching import RepeatTests
+from leyden.lab.guard.depths import DepthTests
+from leyden.lab.guard.outcomes import Failed, Passed, Unsupported
+from leyden.lab.guard.server import GuardSettings, ItemName, ServerUnderTest
 from leyden.lab.records.schema import Item
 from leyden.progress import Progress
 
-__all__ = ["ITEMS", "GuardSettings", "barring", "guard"]
+__all__ = ["ITEMS", "GuardSettings", "disqualifying", "guard"]
 
 ITEMS: tuple[str, ...] = get_args(ItemName)
 _HINTS = {
@@ -28,22 +29,24 @@ _HINTS = {
 async def guard(
     client: Client, runtime: Runtime, settings: GuardSettings, progress: Progress, least_depth: int = 0
 ) -> list[Item]:
-    subject = Subject(client, runtime, settings, least_depth)
-    ladder = Ladder(subject)
-    repeats = Repeats(subject, ladder)
+    server = ServerUnderTest(client, runtime, settings, least_depth)
+    depths = DepthTests(server)
+    repeats = RepeatTests(server, depths)
     tests: dict[str, Callable[[], Awaitable[Passed]]] = {
-        "answer": lambda: basics.answer(subject),
-        "json": lambda: basics.schema(subject),
-        "tools": lambda: basics.tools(subject),
-        "usage": lambda: basics.usage(subject),
-        "context": ladder.context,
-        "recall": ladder.recall,
+        "answer": lambda: basics.answer(server),
+        "json": lambda: basics.schema(server),
+        "tools": lambda: basics.tools(server),
+        "usage": lambda: basics.usage(server),
+        "context": depths.context,
+        "recall": depths.recall,
         "cache": repeats.cache,
-        "repeat-cached": repeats.cached,
-        "repeat-loaded": repeats.loaded,
+        "repeat-cached": repeats.same_when_cached,
+        "repeat-loaded": repeats.same_under_load,
     }
     items = []
-    for name in (name for name in ITEMS if not settings.only or name in settings.only):
+    for name in ITEMS:
+        if settings.only and name not in settings.only:
+            continue
         progress.step(f"guard: {name}")
         hint = runtime.dialect.hints.get(name) or _HINTS.get(name)
         try:
@@ -56,6 +59,6 @@ async def guard(
     return items
 
 
-def barring(items: Iterable[Item]) -> list[Item]:
+def disqualifying(items: Iterable[Item]) -> list[Item]:
     """The failures that make a server unfit to measure. Nearly every runtime's replies change with cache or load."""
     return [item for item in items if item.status == "fail" and not item.name.startswith("repeat-")]

@@ -15,12 +15,13 @@ from leyden.errors import LeydenError
 from leyden.lab.analysis.metrics import distribution
 from leyden.lab.load.driver import Exchange, Session, Traffic, drive
 from leyden.lab.load.prose import new_id
-from leyden.lab.load.reuse import Reuse
+from leyden.lab.load.reuse import PrefixReuse
 from leyden.lab.load.shards import drive_in_shards
 from leyden.lab.records.schema import Cell, Request
 from leyden.progress import Progress
 
-_MOST_BUSY, _LEAST_PAUSE_SECONDS = 0.6, 0.025
+_MOST_BUSY = 0.6  # of a core; above it, later cells get more processes
+_LEAST_PAUSE_SECONDS = 0.025
 
 
 class RunError(LeydenError):
@@ -36,17 +37,22 @@ class Bench:
     processes: int | None = None  # None adds them as they are needed
     run_id: str = field(default_factory=new_id)
     cells: list[Cell] = field(default_factory=list)
-    _grown: int = 1
+    _processes_needed: int = 1
     _hits_seen: bool = False
-    _reuse: Reuse = field(default_factory=Reuse)
+    _reuse: PrefixReuse = field(default_factory=PrefixReuse)
 
     def settings(self, output_tokens: int, seed: int, forced: bool = True) -> Json:
-        sampling = {"temperature": 1, "top_p": 0.95, "seed": seed} | self.runtime.dialect.neutral
-        return sampling | {"max_tokens": output_tokens} | ({"ignore_eos": True} if forced else {})
+        """The fields of a request besides its prompt. `forced` has the reply run to its limit."""
+        settings = {"temperature": 1, "top_p": 0.95, "seed": seed} | self.runtime.dialect.neutral
+        settings["max_tokens"] = output_tokens
+        if forced:
+            settings["ignore_eos"] = True
+        return settings
 
     def fits(self, cell: Cell, tokens: int) -> bool:
         """If not, the cell is recorded as skipped."""
-        if (context := self.runtime.context) and tokens > context:
+        context = self.runtime.context
+        if context and tokens > context:
             reason = f"it needs {tokens:,} tokens, and the context holds {context:,}"
             self.cells.append(cell.model_copy(update={"skipped": reason}))
             return False
@@ -54,60 +60,67 @@ class Bench:
 
     async def measure(self, cell: Cell, sessions: Sequence[Session], warm_up: Sequence[Session] = ()) -> None:
         """Adds the cell with its requests, even if it is cut short."""
-        clock, traffic, discarded = asyncio.get_running_loop().time, Traffic(), Traffic()
-        processes = min(self.processes or self._grown, cell.concurrency or len(sessions), len(sessions))
-        found: Json = {"processes": processes, "cut_short": True}
+        clock = asyncio.get_running_loop().time
+        processes = min(self.processes or self._processes_needed, cell.concurrency or len(sessions), len(sessions))
+        found: Json = {"processes": processes, "cut_short": True}  # fields of the cell
         start = clock()
 
-        def begin(lead: float) -> float:
+        def begin(lead_seconds: float) -> float:
             nonlocal start
-            start, found["started"] = clock() + lead, datetime.now(UTC) + timedelta(seconds=lead)
+            start = clock() + lead_seconds
+            found["started"] = datetime.now(UTC) + timedelta(seconds=lead_seconds)
             return start
 
+        advance = self.progress.advance
+        discarded = Traffic()
         if warm_up:
             self.progress.step(f"{cell.name}: warming up", sum(len(session.calls) for session in warm_up))
-            await drive(self.client, warm_up, cell.concurrency or 1, clock(), discarded, self.progress.advance)
-            _check(discarded, whole=False)
+            await drive(self.client, warm_up, cell.concurrency or 1, clock(), discarded, advance)
+            _raise_on_silence(discarded)
         self.progress.step(cell.name, sum(len(session.calls) for session in sessions))
-        before = await counters(self.client)
+        counters_before = await counters(self.client)
+        traffic = Traffic()
         try:
             if processes > 1:
-                target, advance = self.client.target, self.progress.advance
+                target = self.client.target
                 await drive_in_shards(target, sessions, cell.concurrency, processes, begin, traffic, advance)
             else:
-                await drive(self.client, sessions, cell.concurrency, begin(0), traffic, self.progress.advance)
-            _check(traffic, whole=True)
+                await drive(self.client, sessions, cell.concurrency, begin(0), traffic, advance)
+            _raise_on_silence(traffic)
+            if all(exchange.reply.error for exchange in traffic.exchanges):
+                raise RunError(f"Every request failed: {traffic.exchanges[0].reply.error}")
             found["cut_short"] = False
-            after = await counters(self.client) if before else {}
-            found["counters"] = {k: round(v - before.get(k, 0), 6) for k, v in after.items() if v > before.get(k, 0)}
+            if counters_before:
+                found["counters"] = _growth(counters_before, await counters(self.client))
         finally:
             self.cells.append(cell.model_copy(update=found | self._findings(discarded, traffic, start)))
         if traffic.busy > _MOST_BUSY:
-            self._grown = max(self._grown, min(2 * processes, (os.cpu_count() or 1) // 2))
+            half_the_cpus = (os.cpu_count() or 1) // 2
+            self._processes_needed = max(self._processes_needed, min(2 * processes, half_the_cpus))
 
     def _findings(self, discarded: Traffic, traffic: Traffic, start: float) -> Json:
         exchanges = sorted(traffic.exchanges, key=lambda exchange: exchange.due)
-        self._hits_seen |= any(e.reply.cached_tokens for e in (*discarded.exchanges, *exchanges))
+        self._hits_seen |= any(exchange.reply.cached_tokens for exchange in (*discarded.exchanges, *exchanges))
         for exchange in discarded.exchanges:
             self._reuse.add(exchange.body, exchange.reply.prompt_tokens)
-        lag = distribution(1000 * lag for _, lag in traffic.lags)["p99"]
+        lag_p99_ms = distribution(1000 * lag for _, lag in traffic.lags)["p99"]
+        pauses = [(due - start, lag) for due, lag in traffic.lags if lag > _LEAST_PAUSE_SECONDS]
         return {
             "requests": [self._request(exchange, start) for exchange in exchanges],
-            "lag_p99_ms": lag and round(lag, 3),
-            "pauses": [
-                (round(at - start, 3), round(1000 * s, 1)) for at, s in traffic.lags if s > _LEAST_PAUSE_SECONDS
-            ],
+            "lag_p99_ms": lag_p99_ms and round(lag_p99_ms, 3),
+            "pauses": [(round(at, 3), round(1000 * lag, 1)) for at, lag in pauses],
         }
 
     def _request(self, exchange: Exchange, start: float) -> Request:
         def since_due(moment: float) -> float:
             return round(1000 * (moment - exchange.due), 2)
 
-        reply, body = exchange.reply, self.client.full_body(exchange.body)
-        times, silent_zero = (
-            list(map(since_due, reply.chunks)),
-            self._hits_seen and self.runtime.dialect.omits_zero_hits,
-        )
+        reply = exchange.reply
+        body = self.client.full_body(exchange.body)
+        times = list(map(since_due, reply.chunks))
+        cached_tokens = reply.cached_tokens
+        if cached_tokens is None and self._hits_seen and self.runtime.dialect.omits_zero_hits:
+            cached_tokens = 0
         limit = body.get("max_tokens") or body.get("max_output_tokens")
         return Request(
             session=exchange.session,
@@ -117,7 +130,7 @@ class Bench:
             ttft_ms=times[0] if times else None,
             ttfo_ms=None if reply.first_output is None else since_due(reply.first_output),
             prompt_tokens=reply.prompt_tokens,
-            cached_tokens=0 if reply.cached_tokens is None and silent_zero else reply.cached_tokens,
+            cached_tokens=cached_tokens,
             reusable_tokens=self._reuse.add(body, reply.prompt_tokens),
             output_tokens=len(times) if reply.output_tokens is None else reply.output_tokens,
             counted_by="chunks" if reply.output_tokens is None else "usage",
@@ -131,9 +144,12 @@ class Bench:
         )
 
 
-def _check(traffic: Traffic, whole: bool) -> None:
-    replies = [exchange.reply for exchange in traffic.exchanges]
-    if silent := next((reply for reply in replies if reply.timed_out), None):
-        raise TimeoutError(silent.error)
-    if whole and all(reply.error for reply in replies):
-        raise RunError(f"Every request failed: {replies[0].error}")
+def _raise_on_silence(traffic: Traffic) -> None:
+    for exchange in traffic.exchanges:
+        if exchange.reply.timed_out:
+            raise TimeoutError(exchange.reply.error)
+
+
+def _growth(before: dict[str, float], after: dict[str, float]) -> dict[str, float]:
+    changes = {name: value - before.get(name, 0) for name, value in after.items()}
+    return {name: round(change, 6) for name, change in changes.items() if change > 0}

@@ -28,6 +28,10 @@ class Session:
     id: str | None = None  # for routers that keep a conversation on one replica
     first_turn: int = 0
 
+    @property
+    def begins_at(self) -> float:
+        return self.calls[0].at or 0
+
 
 @dataclass(frozen=True)
 class Exchange:
@@ -64,9 +68,11 @@ async def drive(
     advance: Callable[[], object],
 ) -> None:
     """With a concurrency, that many sessions run at once. Without, each begins at its first call's time."""
-    clock, waiting = asyncio.get_running_loop().time, iter(sessions)
+    clock = asyncio.get_running_loop().time
+    waiting = iter(sessions)
 
     async def converse(session: Session) -> None:
+        headers = {"x-session-id": session.id} if session.id else None
         history: list[Json] = []
         for turn, call in enumerate(session.calls):
             due = clock() + call.delay
@@ -74,10 +80,13 @@ async def drive(
                 due = start + call.at if turn == 0 else max(start + call.at, due)
             if due > clock():
                 await asyncio.sleep(due - clock())
-            body = call.body | {"messages": history + call.body["messages"]} if call.continues else call.body
-            reply = await client.generate(body, call.route, {"x-session-id": session.id} if session.id else None)
+            body = call.body
+            if call.continues:
+                body = body | {"messages": history + body["messages"]}
+            reply = await client.generate(body, call.route, headers)
             if call.continues:
                 history = [*body["messages"], {"role": "assistant", "content": reply.text}]
+            # Only times and counts are kept, or a long run would fill the memory.
             timing = replace(reply, text="", reasoning="", prompt_ids=None, output_ids=[], logprobs=[], calls={})
             traffic.exchanges.append(
                 Exchange(session.number, session.first_turn + turn, min(due, reply.sent), body, timing)
@@ -92,19 +101,21 @@ async def drive(
 
     await asyncio.sleep(max(0, start - clock()))
     gc.freeze()  # or a full collection would walk every prompt in the middle of a stream
-    worked = time.process_time()
+    cpu_seconds_before = time.process_time()
     watch = asyncio.create_task(_watch_lag(traffic.lags))
     try:
         async with asyncio.TaskGroup() as group:
-            for _ in range(concurrency or 0):
-                group.create_task(lane())
-            for session in sorted(sessions, key=lambda session: session.calls[0].at or 0) if not concurrency else ():
-                if (wait := start + (session.calls[0].at or 0) - clock()) > 0:
-                    await asyncio.sleep(wait)
-                group.create_task(converse(session))
+            if concurrency:
+                for _ in range(concurrency):
+                    group.create_task(lane())
+            else:
+                for session in sorted(sessions, key=lambda session: session.begins_at):
+                    if (wait := start + session.begins_at - clock()) > 0:
+                        await asyncio.sleep(wait)
+                    group.create_task(converse(session))
     except* TimeoutError:
         pass  # the reply says so
     finally:
         watch.cancel()
         gc.unfreeze()
-        traffic.busy = (time.process_time() - worked) / max(clock() - start, 1)
+        traffic.busy = (time.process_time() - cpu_seconds_before) / max(clock() - start, 1)

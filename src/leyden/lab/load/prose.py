@@ -15,7 +15,10 @@ from leyden.client.http import Client
 from leyden.client.reply import CHAT, Json
 from leyden.client.runtime import count_text
 
-_PASSAGE_WORDS, _ID_DIGITS, _USUAL_TOKENS_A_CHARACTER = 40, 10, 0.25
+_PASSAGE_WORDS = 40
+_ID_DIGITS = 10
+_USUAL_TOKENS_A_CHARACTER = 0.25
+_COUNTED_AT_ONCE = 8
 _SHORT_WORDS = (
     "the of and to in is that for it with as was on be by at this from or an are not but have they one all were "
     "when there can each which their if will other about out many then them these so some would make like into time"
@@ -41,10 +44,10 @@ def new_id() -> str:
 
 @cache
 def passages() -> list[str]:
-    words = [word for word in " ".join(dict.fromkeys(topics.values())).split() if any(map(str.isalnum, word))]
-    return [
-        " " + " ".join(words[n : n + _PASSAGE_WORDS]) for n in range(0, len(words) - _PASSAGE_WORDS, _PASSAGE_WORDS)
-    ]
+    reference = " ".join(dict.fromkeys(topics.values()))  # some topics share one text
+    words = [word for word in reference.split() if any(map(str.isalnum, word))]
+    starts = range(0, len(words) - _PASSAGE_WORDS, _PASSAGE_WORDS)
+    return [" " + " ".join(words[start : start + _PASSAGE_WORDS]) for start in starts]
 
 
 def ask(route: str, *pieces: str) -> Json:
@@ -62,26 +65,36 @@ class Prose:
 
     @classmethod
     async def measure(cls, client: Client, route: str, longest: int) -> "Prose":
-        async def prompt_tokens(*pieces: str) -> int | None:
-            return (await client.generate(ask(route, new_id(), *pieces) | {"max_tokens": 1}, route)).prompt_tokens
+        """Has the server count enough passages for a prompt of `longest` tokens."""
 
-        wanted, overhead = passages()[: 16 + longest // 16], await prompt_tokens()
-        if first := await count_text(client, wanted[0]):
+        async def prompt_tokens(*pieces: str) -> int | None:
+            reply = await client.generate(ask(route, new_id(), *pieces) | {"max_tokens": 1}, route)
+            return reply.prompt_tokens
+
+        wanted = passages()[: 16 + longest // 16]
+        overhead = await prompt_tokens()
+        if first_size := await count_text(client, wanted[0]):
             sizes: list[int] = []
-            for start in range(0, len(wanted), 8):
-                counted = await asyncio.gather(*(count_text(client, text) for text in wanted[start : start + 8]))
-                sizes += [size or first for size in counted]
-            return cls(sizes, overhead or 0, overhead is not None)
+            for start in range(0, len(wanted), _COUNTED_AT_ONCE):
+                batch = wanted[start : start + _COUNTED_AT_ONCE]
+                counted = await asyncio.gather(*(count_text(client, text) for text in batch))
+                sizes += [size or first_size for size in counted]
+            return cls(sizes, overhead or 0, exact=overhead is not None)
+        # No route counts, so the usage of one prompt gives tokens a character.
         sample = wanted[:: len(wanted) // 6][:6]
-        gained = (await prompt_tokens(*sample) or 0) - (overhead or 0)
-        rate = gained / sum(map(len, sample)) if overhead and gained > 0 else _USUAL_TOKENS_A_CHARACTER
-        return cls([max(1, round(rate * len(text))) for text in wanted], overhead or 0, False)
+        sample_tokens = (await prompt_tokens(*sample) or 0) - (overhead or 0)
+        rate = _USUAL_TOKENS_A_CHARACTER
+        if overhead and sample_tokens > 0:
+            rate = sample_tokens / sum(map(len, sample))
+        return cls([max(1, round(rate * len(text))) for text in wanted], overhead or 0, exact=False)
 
     def pieces(self, tokens: int, seed: object) -> list[str]:
-        rng, texts, chosen = random.Random(str(seed)), passages(), []
+        """Passages in order from a random one, and padding up to `tokens`."""
+        rng = random.Random(str(seed))
+        chosen = []
         place = rng.randrange(len(self.sizes))
         while self.sizes[place] <= tokens:
-            chosen.append(texts[place])
+            chosen.append(passages()[place])
             tokens -= self.sizes[place]
             place = (place + 1) % len(self.sizes)
         return chosen + rng.choices(_PADDING, k=max(0, tokens))

@@ -1,6 +1,7 @@
 """The best cache hit that a sequence of prompts allows, estimated from the text that they share."""
 
 import json
+from collections.abc import Iterator
 
 from leyden.client.reply import Json
 
@@ -8,7 +9,18 @@ _BLOCK = 128  # characters
 _PROMPT_FIELDS = ("tools", "instructions", "system", "messages", "input", "prompt")  # in the order that they render
 
 
-class Reuse:
+def _blocks(body: Json) -> Iterator[str]:
+    """A prompt's text, cut so that each message or tool begins a block."""
+    for name in _PROMPT_FIELDS:
+        value = body.get(name) or []
+        parts = value if isinstance(value, list) and name != "prompt" else [value]
+        for part in parts:
+            text = json.dumps(part, default=str, ensure_ascii=False)
+            for start in range(0, len(text), _BLOCK):
+                yield text[start : start + _BLOCK]
+
+
+class PrefixReuse:
     def __init__(self) -> None:
         self._tokens: dict[int, float] = {}  # by the hash of a prefix that ends a block or a message
 
@@ -16,18 +28,16 @@ class Reuse:
         """How many of this prompt's tokens the earlier ones share."""
         if prompt_tokens is None:
             return None
-        blocks = []
-        for name in _PROMPT_FIELDS:
-            value = body.get(name) or []
-            for part in value if isinstance(value, list) and name != "prompt" else [value]:
-                text = json.dumps(part, default=str, ensure_ascii=False)
-                blocks += [text[start : start + _BLOCK] for start in range(0, len(text), _BLOCK)]
-        prefix, shared, left, tokens = 0, 0.0, sum(map(len, blocks)), 0.0
+        blocks = list(_blocks(body))
+        characters_left = sum(map(len, blocks))
+        prefix = 0
+        tokens = shared = 0.0
         for block in blocks:
             prefix = hash((prefix, block))
             if prefix in self._tokens:
-                shared = tokens = self._tokens[prefix]
+                tokens = shared = self._tokens[prefix]
             else:  # the tokens that no earlier prompt accounts for are spread over the new text
-                tokens = self._tokens[prefix] = tokens + (prompt_tokens - tokens) * len(block) / left
-            left -= len(block)
+                tokens += (prompt_tokens - tokens) * len(block) / characters_left
+                self._tokens[prefix] = tokens
+            characters_left -= len(block)
         return max(0, min(round(shared), prompt_tokens - 1))

@@ -15,7 +15,8 @@ from leyden.errors import LeydenError
 from leyden.files import read_lines, write_whole
 from leyden.lab.records.schema import Record
 
-FORMAT, VERSION = "leyden-lab", 1
+FORMAT = "leyden-lab"
+VERSION = 1
 MOST_RECORD_MIB = 1024
 R = TypeVar("R", bound=Record)
 
@@ -49,10 +50,10 @@ class RecordFolder:
         with ExitStack() as stack:
             try:
                 self.logs.mkdir(parents=True, exist_ok=True)
-                ignored = stack.enter_context((self.logs / ".gitignore").open("w"))
-                print("*", file=ignored, flush=True)
-                if alone:
-                    fcntl.flock(ignored, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                gitignore = stack.enter_context((self.logs / ".gitignore").open("w"))
+                print("*", file=gitignore, flush=True)
+                if alone:  # the same file serves as the lock
+                    fcntl.flock(gitignore, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise LeydenError(f"Another comparison is running in {self.folder}.") from None
             except OSError as error:
@@ -74,7 +75,11 @@ class RecordFolder:
 
     def all(self, kind: type[R]) -> list[R]:
         paths = sorted(self.folder.glob(f"{kind.prefix}-*.json"))
-        return [_read(path, kind) for path in paths if re.fullmatch("[0-9a-f]{12}", path.stem[4:])]
+        return [
+            _read(path, kind)
+            for path in paths
+            if re.fullmatch("[0-9a-f]{12}", path.stem.removeprefix(f"{kind.prefix}-"))
+        ]
 
 
 def _read(path: Path, kind: type[R]) -> R:
@@ -84,7 +89,9 @@ def _read(path: Path, kind: type[R]) -> R:
             raise LeydenError(f"{path} is not a record of the lab.")
         if content.get("version") != VERSION:
             raise LeydenError(f"{path} has version {content.get('version')}; a newer Leyden can read it.")
-        if not content.pop("id", None) == path.stem == f"{kind.prefix}-{digest(content)}":
+        stated_id = content.pop("id", None)
+        true_id = f"{kind.prefix}-{digest(content)}"
+        if stated_id != true_id or path.stem != true_id:
             raise LeydenError(f"{path} has been altered: its content no longer gives its id. Restore or remove it.")
         return kind.model_validate(content | {"id": path.stem})
     except ValidationError as error:

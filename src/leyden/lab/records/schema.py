@@ -10,16 +10,17 @@ from leyden.runtimes.hardware import Hardware
 
 Outcome: TypeAlias = Literal["ok", "crashed", "timed out", "failed"]
 Status: TypeAlias = Literal["pass", "fail", "not supported"]
+Decider: TypeAlias = Literal["prefill", "decode", "cache", "quality"]
 Milliseconds: TypeAlias = Annotated[float, Field(ge=0)]
 
 
-class Part(BaseModel):
+class _Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
-class Record(Part):
+class Record(_Frozen):
     prefix: ClassVar[str]
-    id: str = ""  # set by the store, from the content
+    id: str = ""  # set by the `RecordFolder`, from the content
 
 
 class Configuration(Record):
@@ -37,7 +38,7 @@ class Configuration(Record):
     lab_version: str
 
 
-class Item(Part):
+class Item(_Frozen):
     """One finding of the guard."""
 
     name: str
@@ -48,7 +49,7 @@ class Item(Part):
     facts: dict[str, int | bool | None] = {}
 
 
-class Request(Part):
+class Request(_Frozen):
     session: int
     turn: int
     due_s: float  # from its cell's start. The times below count from here
@@ -84,11 +85,9 @@ class Request(Part):
 
     @property
     def itl_ms(self) -> float | None:
-        return (
-            self.decode_ms / self.decoded_tokens
-            if self.decoded_tokens > 0 and (self.gaps_ms or self.whole_ms)
-            else None
-        )
+        if self.decoded_tokens <= 0 or not (self.gaps_ms or self.whole_ms):
+            return None
+        return self.decode_ms / self.decoded_tokens
 
     @property
     def computed_tokens(self) -> int | None:
@@ -98,7 +97,7 @@ class Request(Part):
         return self.prompt_tokens - (self.cached_tokens or 0)
 
 
-class Cell(Part):
+class Cell(_Frozen):
     """One point of a workload."""
 
     workload: str
@@ -120,17 +119,24 @@ class Cell(Part):
 
     @property
     def name(self) -> str:
-        values = (f"{k} {v:,}" if isinstance(v, int | float) else f"{k} {v}" for k, v in self.point.items())
-        return ", ".join(values) if [self.workload] == list(self.point) else ", ".join([self.workload, *values])
+        """Such as "sweep, concurrency 8", or "depth 1,024" where the workload would only be repeated."""
+        parts = [] if list(self.point) == [self.workload] else [self.workload]
+        for key, value in self.point.items():
+            parts.append(f"{key} {value}" if isinstance(value, str) else f"{key} {value:,}")
+        return ", ".join(parts)
 
 
-class Slot(Part):
+class Slot(_Frozen):
     """A run's place in a comparison."""
 
     comparison: str
     title: str
     role: Literal["guard", "start", "repeat"]
     round: int
+
+    @property
+    def label(self) -> str:
+        return f"start {self.round}" if self.role == "start" else self.role
 
 
 class Run(Record):
@@ -154,7 +160,7 @@ class Run(Record):
     cells: list[Cell] = []
 
 
-class Standing(Part):
+class Standing(_Frozen):
     arm: str
     median: float
     values: list[float]  # by start
@@ -162,7 +168,7 @@ class Standing(Part):
     scattered: bool = False
 
 
-class Contrast(Part):
+class Contrast(_Frozen):
     """The leader against another arm: a relative gap, or for a share a difference, with its 95% interval."""
 
     against: str
@@ -185,7 +191,7 @@ class Claim(Record):
     standings: list[Standing] = []
     contrasts: list[Contrast] = []
     drift: float | None = None
-    decided_by: Literal["prefill", "decode", "cache", "quality"] | None = None
+    decided_by: Decider | None = None
     not_tested: list[str] = []
     configurations: list[str]
     runs: list[str]

@@ -16,12 +16,23 @@ from leyden.lab.analysis.measures import DECODE, PREFILL, TTFT, TTFT_TAIL, Measu
 from leyden.lab.analysis.stalls import stalls
 from leyden.lab.records.schema import Cell, Request, Run
 from leyden.lab.report.study import Study
-from leyden.lab.report.tables import place
+from leyden.lab.report.tables import slot_label
 from leyden.lab.report.text import printable
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")  # safe for the colour-blind
 _MARKERS = "osD^v"
 _MOST_POINTS = 2000
+_READINGS = ("gpu0_sm_mhz", "gpu0_celsius", "cpu_mhz", "cpu_celsius")  # the first two that vary are drawn
+_STYLE = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e6e6e6",
+}
 
 
 @dataclass(frozen=True)
@@ -34,7 +45,8 @@ class Chart:
 
 class _Drawing:
     def __init__(self, study: Study) -> None:
-        self.study, self.arms = study, list(study.evidence.starts)
+        self.study = study
+        self.arms = list(study.evidence.starts)
         self.colour = {arm: _COLOURS[n % len(_COLOURS)] for n, arm in enumerate(self.arms)}
         self.marker = {arm: _MARKERS[n % len(_MARKERS)] for n, arm in enumerate(self.arms)}
 
@@ -54,7 +66,8 @@ class _Drawing:
         )
 
     def pareto(self, figure: Figure, cells: Sequence[Cell]) -> None:
-        axes, points = figure.subplots(), self.study.pareto(cells)
+        axes = figure.subplots()
+        points = self.study.pareto(cells)
         for arm in self.arms:
             own = [(cell, *points[arm, cell.name]) for cell in cells if (arm, cell.name) in points]
             self.line(axes, arm, [(point.per_user, point.per_gpu) for _, point, _ in own])
@@ -85,10 +98,12 @@ class _Drawing:
             axes.grid(False, axis="x")
 
     def _by_request(self, arm: str, cell: Cell, value: Callable[[Request], float | None]) -> list[tuple[float, float]]:
+        """Each request's number, and its median over starts."""
         found: dict[tuple[int, int], list[float]] = {(r.session, r.turn): [] for r in cell.requests}
-        for request in (request for own in self.study.cells(arm, cell.name) for request in own.requests):
-            if (one := value(request)) is not None:
-                found.setdefault((request.session, request.turn), []).append(one)
+        for start in self.study.cells(arm, cell.name):
+            for request in start.requests:
+                if (one := value(request)) is not None:
+                    found.setdefault((request.session, request.turn), []).append(one)
         return [(n, median(values)) for n, values in enumerate(found.values(), 1) if values]
 
     def turns(self, figure: Figure, cell: Cell) -> None:
@@ -99,8 +114,8 @@ class _Drawing:
         for arm in self.arms:
             self.line(waits, arm, self._by_request(arm, cell, lambda r: r.ttft_ms and r.ttft_ms / 1000))
             self.line(hits, arm, self._by_request(arm, cell, lambda r: percent(r.cached_tokens, r)))
-        for arm in [arm for arm in self.arms if self.study.cells(arm, cell.name)][:1]:
-            best = self._by_request(arm, cell, lambda r: percent(r.reusable_tokens, r))[:_MOST_POINTS]
+        if measured := [arm for arm in self.arms if self.study.cells(arm, cell.name)]:  # all had the same prompts
+            best = self._by_request(measured[0], cell, lambda r: percent(r.reusable_tokens, r))[:_MOST_POINTS]
             hits.plot([x for x, _ in best], [y for _, y in best], ":", color="#555")
         waits.set(xlabel="Request", ylabel="First token, s", ylim=0)
         hits.set(xlabel="Request", ylabel="Cache hit, %", ylim=(-3, 103))
@@ -108,32 +123,40 @@ class _Drawing:
             axes.locator_params("x", integer=True)
 
     def steadiness(self, figure: Figure) -> None:
-        def mean_time(run: Run) -> float:
-            return fmean([r.latency_ms for cell in run.cells for r in cell.requests if r.latency_ms] or [0])
-
         runs = [run for run in self.study.evidence.runs if run.cells and run.arm in self.arms]
-        panels = figure.subplots(1, 1 + self.study.compared, squeeze=False)[0]
-        for arm in self.arms:
-            own = [(n, run) for n, run in enumerate(runs) if run.arm == arm]
-            times = [(n, time) for n, run in own if run.outcome == "ok" and (time := mean_time(run))]
-            if self.study.compared:
-                self.line(panels[0], arm, [(n, 100 * (time / times[0][1] - 1)) for n, time in times])
-            found = [
-                ((moment - run.started).total_seconds(), stall.ms)
-                for _, run in own
-                for cell in run.cells
-                for stall in stalls(cell)
-                if (moment := stall.wall_time(cell))
-            ]
-            self.line(panels[-1], arm, found, "none")
         if self.study.compared:
-            panels[0].axhline(0, color="#555", linewidth=0.8)
-            panels[0].set_xticks(range(len(runs)), [place(run).removeprefix("start ") for run in runs])
-            panels[0].set(xlabel="Start, in the order run", ylabel="Request time against start 1, %")
-        if not any(len(line.get_xydata()) for line in panels[-1].lines):
-            panels[-1].text(0.5, 0.5, "No stalls", ha="center", transform=panels[-1].transAxes)
-            panels[-1].set(xticks=[], yticks=[])
-        panels[-1].set(xlabel="Seconds into a run", ylabel="Stall, ms", xlim=0, ylim=0)
+            drift_axes, stall_axes = figure.subplots(1, 2, squeeze=False)[0]
+            self._drift(drift_axes, runs)
+        else:
+            stall_axes = figure.subplots()
+        self._stalls(stall_axes, runs)
+
+    def _drift(self, axes: Axes, runs: Sequence[Run]) -> None:
+        def mean_time(run: Run) -> float:
+            times = [request.latency_ms for cell in run.cells for request in cell.requests if request.latency_ms]
+            return fmean(times) if times else 0
+
+        for arm in self.arms:
+            own = [(n, run) for n, run in enumerate(runs) if run.arm == arm and run.outcome == "ok"]
+            times = [(n, time) for n, run in own if (time := mean_time(run))]
+            self.line(axes, arm, [(n, 100 * (time / times[0][1] - 1)) for n, time in times])
+        axes.axhline(0, color="#555", linewidth=0.8)
+        axes.set_xticks(range(len(runs)), [slot_label(run).removeprefix("start ") for run in runs])
+        axes.set(xlabel="Start, in the order run", ylabel="Request time against start 1, %")
+
+    def _stalls(self, axes: Axes, runs: Sequence[Run]) -> None:
+        points: dict[str, list[tuple[float, float]]] = {arm: [] for arm in self.arms}
+        for run in runs:
+            for cell in run.cells:
+                for stall in stalls(cell):
+                    if moment := stall.wall_time(cell):
+                        points[run.arm].append(((moment - run.started).total_seconds(), stall.ms))
+        for arm in self.arms:
+            self.line(axes, arm, points[arm], "none")
+        if not any(points.values()):
+            axes.text(0.5, 0.5, "No stalls", ha="center", transform=axes.transAxes)
+            axes.set(xticks=[], yticks=[])
+        axes.set(xlabel="Seconds into a run", ylabel="Stall, ms", xlim=0, ylim=0)
 
     def clocks(self, figure: Figure, names: Sequence[str]) -> None:
         first = self.study.evidence.runs[0].started
@@ -144,11 +167,11 @@ class _Drawing:
             axes.set(xlabel="Minutes", ylabel=name.replace("_", " "))
 
     def chart(self, name: str, title: str, caption: str, draw: Callable[..., None], *arguments: object) -> Chart:
-        style = {"svg.fonttype": "none", "svg.hashsalt": self.study.id + name, "text.parse_math": False, "font.size": 9}
-        style |= {"axes.spines.top": False, "axes.spines.right": False, "axes.grid": True, "axes.axisbelow": True}
-        with matplotlib.rc_context(style | {"grid.color": "#e6e6e6"}), warnings.catch_warnings():  # type: ignore[arg-type]
+        style = _STYLE | {"svg.hashsalt": self.study.id + name}
+        text = io.StringIO()
+        with matplotlib.rc_context(style), warnings.catch_warnings():  # type: ignore[arg-type]
             warnings.simplefilter("ignore", UserWarning)  # of glyphs that its font lacks; the reader's draws them
-            figure, text = Figure((8.5, 3.3), layout="constrained"), io.StringIO()
+            figure = Figure((8.5, 3.3), layout="constrained")
             draw(figure, *arguments)
             keys = [Line2D([], [], color=self.colour[arm], marker=self.marker[arm]) for arm in self.arms]
             figure.legend(keys, list(map(printable, self.arms)), loc="outside upper left", ncols=4, frameon=False)
@@ -158,7 +181,8 @@ class _Drawing:
 
 
 def charts(study: Study) -> Iterator[Chart]:
-    drawing, chart = (own := _Drawing(study)), own.chart
+    drawing = _Drawing(study)
+    chart = drawing.chart
     timed = study.workloads(lambda cell: any(c.requests for arm in drawing.arms for c in study.cells(arm, cell.name)))
     ranges = "Bars are medians over starts, and lines their ranges."
     for n, (workload, cells) in enumerate(timed.items(), 1):
@@ -177,10 +201,11 @@ def charts(study: Study) -> Iterator[Chart]:
                 yield chart(
                     f"{n}-turns", f"{workload}: first token and cache hit by turn", caption, drawing.turns, cells[0]
                 )
-    if timed:
-        title = "Drift and stalls" if study.compared else "Stalls"
-        yield chart("steadiness", title, "A stall is a wait over four times the usual one.", drawing.steadiness)
+    if not timed:
+        return
+    title = "Drift and stalls" if study.compared else "Stalls"
+    yield chart("steadiness", title, "A stall is a wait over four times the usual one.", drawing.steadiness)
     readings = [reading for run in study.evidence.runs for reading in run.readings]
-    shown = ("gpu0_sm_mhz", "gpu0_celsius", "cpu_mhz", "cpu_celsius")
-    if timed and (names := [name for name in shown if len({r[name] for r in readings if name in r}) > 1][:2]):
-        yield chart("clocks", "Clocks and temperature", "Of the machine that ran the lab.", drawing.clocks, names)
+    varying = [name for name in _READINGS if len({reading[name] for reading in readings if name in reading}) > 1]
+    if varying:
+        yield chart("clocks", "Clocks and temperature", "Of the machine that ran the lab.", drawing.clocks, varying[:2])

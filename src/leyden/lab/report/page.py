@@ -6,7 +6,7 @@ import jinja2
 
 from leyden.lab.report.charts import charts
 from leyden.lab.report.study import Study
-from leyden.lab.report.tables import caveats, place, tables
+from leyden.lab.report.tables import caveats, slot_label, tables
 
 _MOST_STALLS = 1000
 TEMPLATES = jinja2.Environment(
@@ -26,7 +26,7 @@ def page(studies: Sequence[Study]) -> str:
             "tables": list(tables(study, _MOST_STALLS)),
             "caveats": caveats(study),
             "claims": {claim.id: claim for claim in study.claims},
-            "labels": {run.id: f"{run.arm} {place(run)}" for run in study.evidence.runs},
+            "labels": {run.id: f"{run.arm} {slot_label(run)}" for run in study.evidence.runs},
         }
         for study in studies
     ]

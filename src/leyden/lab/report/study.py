@@ -36,8 +36,8 @@ class Study:
         runs = self.evidence.starts.get(arm, {}).values()
         return [cell for run in runs for cell in run.cells if cell.name == name and not cell.skipped]
 
-    def flawed(self, arm: str, name: str) -> bool:
-        return any(cell.cut_short or any(r.error for r in cell.requests) for cell in self.cells(arm, name))
+    def incomplete(self, arm: str, name: str) -> bool:
+        return any(cell.cut_short or any(request.error for request in cell.requests) for cell in self.cells(arm, name))
 
     def values(self, arm: str, name: str, measure: Measure) -> list[float]:
         found = (measure.of(self.evidence.summary(cell)) for cell in self.cells(arm, name))
@@ -52,40 +52,51 @@ class Study:
         for run in self.evidence.runs:
             gpus = self.evidence.configurations[run.configuration].gpus
             for cell in cells:
-                speed, throughput = (self.median(run.arm, cell.name, measure) for measure in (DECODE, THROUGHPUT))
-                if speed and throughput and not self.flawed(run.arm, cell.name):
+                speed = self.median(run.arm, cell.name, DECODE)
+                throughput = self.median(run.arm, cell.name, THROUGHPUT)
+                if speed and throughput and not self.incomplete(run.arm, cell.name):
                     points[run.arm, cell.name] = Point(speed, throughput / gpus)
-        return dict(zip(points, zip(points.values(), pareto_front(list(points.values())), strict=True), strict=True))
+        front = pareto_front(list(points.values()))
+        return {key: (points[key], on_front) for key, on_front in zip(points, front, strict=True)}
 
     def on_a_front(self) -> dict[tuple[str, str], bool]:
+        """By arm and cell, for every sweep."""
         sweeps = self.workloads(lambda cell: cell.kind == "sweep").values()
-        return {key: on for cells in sweeps for key, (_, on) in self.pareto(cells).items()}
+        return {key: on_front for cells in sweeps for key, (_, on_front) in self.pareto(cells).items()}
 
 
-def alone(runs: Sequence[Run], configurations: dict[str, Configuration]) -> Study:
+def single_runs(runs: Sequence[Run], configurations: dict[str, Configuration]) -> Study:
+    """Each run counts as an arm, so those that share a name are told apart by their ids."""
     names = Counter(run.arm for run in runs)
     named = [run.model_copy(update={"arm": f"{run.arm} ({run.id})"}) if names[run.arm] > 1 else run for run in runs]
     return Study("runs", "Single runs", Evidence(named, configurations), compared=False)
 
 
-def studies(store: RecordFolder) -> list[Study]:
-    """The latest first. Of a comparison's claims, only those count that cite all of its runs."""
-    if not store.folder.is_dir():
-        raise LeydenError(f"There is no folder {store.folder}.")
-    configurations, claims = {record.id: record for record in store.all(Configuration)}, store.all(Claim)
-    groups: dict[str | None, list[Run]] = {}
-    for run in sorted(store.all(Run), key=lambda run: run.started, reverse=True):
+def _current_claims(claims: Sequence[Claim], runs: Sequence[Run]) -> list[Claim]:
+    """Those that cite all of a comparison's runs, one for each place in its order."""
+    run_ids = {run.id for run in runs}
+    by_order = {claim.order: claim for claim in claims if set(claim.runs) == run_ids}
+    return [by_order[order] for order in sorted(by_order)]
+
+
+def studies(records: RecordFolder) -> list[Study]:
+    """The latest first."""
+    if not records.folder.is_dir():
+        raise LeydenError(f"There is no folder {records.folder}.")
+    configurations = {record.id: record for record in records.all(Configuration)}
+    claims = records.all(Claim)
+    by_comparison: dict[str | None, list[Run]] = {}
+    for run in sorted(records.all(Run), key=lambda run: run.started, reverse=True):
         if run.configuration not in configurations:
-            raise LeydenError(f"{store.path(run.id)} cites {run.configuration}, which is not in the folder.")
-        groups.setdefault(run.slot.comparison if run.slot else None, []).append(run)
-    if not groups:
-        raise LeydenError(f"{store.folder} holds no runs; `leyden bench` and `leyden compare` make them.")
+            raise LeydenError(f"{records.path(run.id)} cites {run.configuration}, which is not in the folder.")
+        by_comparison.setdefault(run.slot.comparison if run.slot else None, []).append(run)
+    if not by_comparison:
+        raise LeydenError(f"{records.folder} holds no runs; `leyden bench` and `leyden compare` make them.")
     found = []
-    for id, runs in groups.items():
-        if id and (slot := runs[0].slot):
-            current = [claim for claim in claims if set(claim.runs) == {run.id for run in runs}]
-            current = list({claim.order: claim for claim in sorted(current, key=lambda claim: claim.order)}.values())
-            found.append(Study(id, slot.title, Evidence(runs, configurations), current))
+    for runs in by_comparison.values():
+        if slot := runs[0].slot:
+            evidence = Evidence(runs, configurations)
+            found.append(Study(slot.comparison, slot.title, evidence, _current_claims(claims, runs)))
         else:
-            found.append(alone(runs, configurations))
+            found.append(single_runs(runs, configurations))
     return found

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import rich.box
 import rich.table
@@ -15,17 +16,26 @@ from leyden.lab.analysis.claims import of_a_start
 from leyden.lab.report.study import Study
 from leyden.lab.report.tables import Table, caveats, tables
 
-_STALLS_ON_A_SCREEN, _STALLS_IN_A_FILE = 8, 100
+_STALLS_ON_A_SCREEN = 8
+_STALLS_IN_A_FILE = 100
 _STYLES = {"pass": "green", "fail": "bold red", "not supported": "yellow"}
 
 
+def _printable_character(character: str) -> str:
+    if character.isprintable():
+        return character
+    return " " if character.isspace() else "\ufffd"
+
+
 def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in text)
+    """Without the control characters that a terminal would act on."""
+    return "".join(map(_printable_character, text))
 
 
 def print_table(console: Console, table: Table) -> None:
     drawn = rich.table.Table(title=table.title, title_justify="left", title_style="bold", box=rich.box.SIMPLE_HEAD)
-    drawn.pad_edge, drawn.collapse_padding = False, True
+    drawn.pad_edge = False
+    drawn.collapse_padding = True
     for n, heading in enumerate(table.header):
         drawn.add_column(Text(printable(heading)), justify="right" if n in table.numeric else "left", overflow="fold")
     for row in table.rows:
@@ -33,7 +43,16 @@ def print_table(console: Console, table: Table) -> None:
     console.print(drawn)
     for note in table.notes:
         console.print(Text(printable(note), "dim"))
-    console.print("\n" * bool(table.notes), end="")
+    if table.notes:
+        console.print()
+
+
+def _print_list(console: Console, title: str, lines: Sequence[str]) -> None:
+    if lines:
+        console.print(Text(title, "bold"))
+        for line in lines:
+            console.print(Text(f"- {printable(line)}"))
+        console.print()
 
 
 def print_study(console: Console, study: Study, leave_out: Sequence[str] = ()) -> None:
@@ -42,10 +61,8 @@ def print_study(console: Console, study: Study, leave_out: Sequence[str] = ()) -
     for table in tables(study, _STALLS_ON_A_SCREEN):
         if table.title not in leave_out:
             print_table(console, table)
-    for title, lines in (("Limits", caveats(study)), ("Recommendation", [claim.statement for claim in study.advice])):
-        for n, line in enumerate(lines):
-            console.print(*[Text(f"{title}\n", "bold")] * (n == 0), Text(f"- {printable(line)}"), sep="")
-        console.print("\n" * bool(lines), end="")
+    _print_list(console, "Limits", caveats(study))
+    _print_list(console, "Recommendation", [claim.statement for claim in study.advice])
 
 
 def _escaped(text: str) -> str:
@@ -69,23 +86,30 @@ def markdown(studies: Iterable[Study]) -> str:
     return "\n\n".join(block for study in studies for block in _markdown(study)) + "\n"
 
 
-def _figures(studies: Iterable[Study]) -> Iterator[Sequence[object]]:
+def _flattened(summary: dict[str, Any]) -> Iterator[tuple[str, object]]:
+    """A distribution gives ttft_ms.p50 and so on."""
+    for name, figure in summary.items():
+        if isinstance(figure, dict):
+            yield from ((f"{name}.{statistic}", value) for statistic, value in figure.items())
+        else:
+            yield name, figure
+
+
+def _csv_rows(studies: Iterable[Study]) -> Iterator[Sequence[object]]:
     yield "comparison", "arm", "role", "round", "run", "outcome", "cell", "metric", "value"
     for study in studies:
         for run in study.evidence.runs:
             role, round = (run.slot.role, run.slot.round) if run.slot else ("", "")
-            start = (study.title if study.compared else "", run.arm, role, round, run.id, run.outcome)
-            yield from ((*start, "", metric, value) for metric, value in of_a_start(run).items())
+            of_run = (study.title if study.compared else "", run.arm, role, round, run.id, run.outcome)
+            for metric, figure in of_a_start(run).items():
+                yield *of_run, "", metric, figure
             for cell in run.cells:
-                for name, figure in study.evidence.summary(cell).items():
-                    parts = (
-                        {f"{name}.{k}": v for k, v in figure.items()} if isinstance(figure, dict) else {name: figure}
-                    )
-                    yield from (
-                        (*start, cell.name, metric, value) for metric, value in parts.items() if value is not None
-                    )
+                for metric, value in _flattened(study.evidence.summary(cell)):
+                    if value is not None:
+                        yield *of_run, cell.name, metric, value
 
 
 def as_csv(studies: Iterable[Study]) -> str:
-    csv.writer(text := io.StringIO()).writerows(map(spreadsheet_safe, row) for row in _figures(studies))
+    text = io.StringIO()
+    csv.writer(text).writerows(map(spreadsheet_safe, row) for row in _csv_rows(studies))
     return text.getvalue()

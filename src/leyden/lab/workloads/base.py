@@ -15,7 +15,7 @@ WARM_UP_TOKENS = 16
 
 class Workload(Settings, ABC):
     kind: ClassVar[str]
-    small: ClassVar[Json] = {}  # the settings that `quick` stands for
+    quick_settings: ClassVar[Json] = {}  # what `quick` stands for
 
     name: Name | None = None
     quick: bool = False
@@ -23,8 +23,10 @@ class Workload(Settings, ABC):
 
     @model_validator(mode="before")
     @classmethod
-    def _preset(cls, given: Any) -> Any:
-        return cls.small | given if isinstance(given, dict) and given.get("quick") else given
+    def _apply_quick(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("quick"):
+            return cls.quick_settings | given
+        return given
 
     @property
     def label(self) -> str:

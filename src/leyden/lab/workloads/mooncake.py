@@ -13,11 +13,14 @@ from leyden.files import read_lines
 from leyden.lab.settings import Settings, Tokens, parse
 
 BLOCK_TOKENS = 512
-MOST_TRACE_MIB, MOST_LINES, MOST_NESTING, MOST_SPAN_DAYS = 2048, 1_000_000, 200, 30
+MOST_TRACE_MIB = 2048
+MOST_LINES = 1_000_000
+MOST_NESTING = 200
+MOST_SPAN_DAYS = 30
 _INPUTS = ("input_length", "text_input", "messages", "payload")
 
 
-class Line(Settings):
+class TraceLine(Settings):
     model_config = ConfigDict(extra="ignore")
 
     input_length: Tokens | None = None
@@ -51,8 +54,17 @@ class Line(Settings):
 
     @property
     def path(self) -> str:
+        if self.route:
+            return self.route
         fields = self.payload or {}
-        return self.route or (COMPLETIONS if "prompt" in fields else RESPONSES if "input" in fields else CHAT)
+        if "prompt" in fields:
+            return COMPLETIONS
+        return RESPONSES if "input" in fields else CHAT
+
+    @property
+    def continues(self) -> bool:
+        """It gives only a new message, which follows its session's history."""
+        return self.payload is None and self.messages is None and not self.hash_ids
 
     def prompt(self) -> Json:
         """Of a line that spells it out."""
@@ -63,14 +75,18 @@ class Line(Settings):
 
 
 def _nesting(value: object) -> int:
-    level, depth = [value], 0
-    while level := [item for item in level if isinstance(item, dict | list)]:
-        level = [inner for item in level for inner in (item.values() if isinstance(item, dict) else item)]
+    """Level by level, since recursion is what the limit guards against."""
+    level = [value]
+    depth = 0
+    while containers := [item for item in level if isinstance(item, dict | list)]:
+        level = []
+        for container in containers:
+            level += container.values() if isinstance(container, dict) else container
         depth += 1
     return depth
 
 
-def _line(text: str, where: str) -> Line:
+def _line(text: str, where: str) -> TraceLine:
     try:
         given = json.loads(text.strip())
         if text.count("[") + text.count("{") > MOST_NESTING and _nesting(given) > MOST_NESTING:
@@ -85,16 +101,18 @@ def _line(text: str, where: str) -> Line:
         raise LeydenError(f"{where} nests deeper than the limit of {MOST_NESTING} levels.") from None
     if not isinstance(given, dict):
         raise LeydenError(f"{where} is not an object; a trace has one object a line.")
-    return parse(Line, given, where)
+    return parse(TraceLine, given, where)
 
 
-def read_trace(path: Path, first: int | None = None) -> list[Line]:
-    texts = ((n, text) for n, text in enumerate(read_lines(path, "trace", MOST_TRACE_MIB), 1) if text.strip())
-    lines = [
-        _line(text, f"{path}, line {n}") for n, text in islice(texts, min(first or MOST_LINES + 1, MOST_LINES + 1))
-    ]
-    if not 0 < len(lines) <= MOST_LINES:
-        raise LeydenError(f"The trace {path} " + (f"has over {MOST_LINES:,} requests." if lines else "is empty."))
+def read_trace(path: Path, first: int | None = None) -> list[TraceLine]:
+    numbered = enumerate(read_lines(path, "trace", MOST_TRACE_MIB), 1)
+    not_blank = ((n, text) for n, text in numbered if text.strip())
+    most = min(first, MOST_LINES + 1) if first else MOST_LINES + 1
+    lines = [_line(text, f"{path}, line {n}") for n, text in islice(not_blank, most)]
+    if not lines:
+        raise LeydenError(f"The trace {path} is empty.")
+    if len(lines) > MOST_LINES:
+        raise LeydenError(f"The trace {path} has over {MOST_LINES:,} requests.")
     times = [line.timestamp for line in lines if line.timestamp is not None]
     if times and max(times) - min(times) > MOST_SPAN_DAYS * 86_400_000:
         raise LeydenError(f"The timestamps of {path} span over {MOST_SPAN_DAYS} days; they should be milliseconds.")

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TextIO
@@ -48,20 +48,24 @@ def _history(body: Json) -> list[Any]:
 
 class Recorder:
     def __init__(self, upstream: str, trace: TextIO, report: Callable[[int], object]) -> None:
-        self._upstream, self._trace, self._report = upstream, trace, report
+        self._upstream = upstream
+        self._trace = trace
+        self._report = report
         self._sessions: list[_Session] = []
-        self._first: float | None = None
+        self._first_arrival: float | None = None
         self.lines = 0
 
     async def __call__(self, request: web.Request) -> web.StreamResponse:
         if not is_loopback(f"http://{request.host}"):  # the server's own check sees only the proxy's Host
             return _error(403, "The Host header must name a loopback address.")
-        data, arrived = await request.read(), asyncio.get_running_loop().time()
-        self._first = self._first or arrived
-        headers = [(name, value) for name, value in request.headers.items() if name.lower() not in _REWRITTEN]
+        data = await request.read()
+        arrived = asyncio.get_running_loop().time()
+        self._first_arrival = self._first_arrival or arrived
+        headers = _passed_on(request.headers)
         url = URL(str(URL(self._upstream)).rstrip("/") + request.rel_url.raw_path_qs, encoded=True)
-        route = next((r for r in ROUTES if request.method == "POST" and f"/v1{request.path}".endswith(r)), None)
-        answer, received = None, bytearray()
+        route = _generating_route(request)
+        answer = None
+        received = bytearray()
         try:
             async with (
                 aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(sock_connect=30)) as session,
@@ -69,12 +73,12 @@ class Recorder:
                     request.method, url, headers=headers, data=data or None, allow_redirects=False
                 ) as reply,
             ):
-                kept = [(name, value) for name, value in reply.headers.items() if name.lower() not in _REWRITTEN]
-                answer = web.StreamResponse(status=reply.status, headers=kept)
+                answer = web.StreamResponse(status=reply.status, headers=_passed_on(reply.headers))
                 try:
                     await answer.prepare(request)
                     async for part in reply.content.iter_any():
-                        received += part if route and len(received) < MOST_EVENT_MIB << 20 else b""
+                        if route and len(received) < MOST_EVENT_MIB << 20:
+                            received += part
                         await answer.write(part)
                 finally:  # an agent may hang up as soon as it has what it needs
                     if route and reply.status == 200:
@@ -89,37 +93,77 @@ class Recorder:
     def _record(self, route: str, data: bytes, reply: Reply, arrived: float, request: web.Request) -> None:
         try:
             body = {name: value for name, value in json.loads(data).items() if name not in _NOT_REPLAYED}
-            history, now = _history(body), asyncio.get_running_loop().time()
+            history = _history(body)
         except MALFORMED:
             return
-        earlier = [s for s in self._sessions if s.ended <= arrived and history[: len(s.opening)] == s.opening]
-        if session := max(earlier, key=lambda s: len(s.opening), default=None):
-            line: Json = {"session_id": session.id, "delay": round(1000 * (arrived - session.ended))}
-            self._sessions.remove(session)
-        else:
-            line = {"session_id": secrets.token_hex(6), "timestamp": round(1000 * (arrived - (self._first or 0)))}
-        if history:
-            self._sessions = [*self._sessions[-_OPEN_SESSIONS:], _Session(line["session_id"], history, now)]
-        written = "".join([reply.reasoning, reply.text, *(call.name + call.arguments for call in reply.calls.values())])
-        if tokens := reply.output_tokens or max(len(reply.chunks), len(written) // _CHARACTERS_A_TOKEN):
+        line = self._join_session(history, arrived)
+        if tokens := _output_length(reply):
             line["output_length"] = tokens
         if route == CHAT and body.get("messages"):
-            line |= {name: value for name in ("messages", "tools") if (value := body.pop(name, None))} | {"extra": body}
+            line["messages"] = body.pop("messages")
+            if tools := body.pop("tools", None):
+                line["tools"] = tools
+            line["extra"] = body
         else:
             line |= {"route": route, "payload": body}
-        text = json.dumps(line)
-        for words in (request.headers.get(name, "").split() for name in _KEY_HEADERS):
-            if words and len(words[-1]) >= _SHORTEST_KEY:  # an agent may well have read its own settings
-                text = text.replace(json.dumps(words[-1])[1:-1], "[key]")
-        print(text, file=self._trace, flush=True)
+        print(_without_keys(json.dumps(line), request.headers), file=self._trace, flush=True)
         self.lines += 1
         self._report(self.lines)
 
+    def _join_session(self, history: list[Any], arrived: float) -> Json:
+        """A request continues the longest finished one whose history it begins with. Gives its line's first fields."""
+        continued = [
+            session
+            for session in self._sessions
+            if session.ended <= arrived and history[: len(session.opening)] == session.opening
+        ]
+        line: Json
+        if continued:
+            session = max(continued, key=lambda session: len(session.opening))
+            self._sessions.remove(session)
+            line = {"session_id": session.id, "delay": round(1000 * (arrived - session.ended))}
+        else:
+            since_first = arrived - (self._first_arrival or 0)
+            line = {"session_id": secrets.token_hex(6), "timestamp": round(1000 * since_first)}
+        if history:
+            now = asyncio.get_running_loop().time()
+            self._sessions = [*self._sessions[-_OPEN_SESSIONS:], _Session(line["session_id"], history, now)]
+        return line
+
+
+def _passed_on(headers: Mapping[str, str]) -> list[tuple[str, str]]:
+    return [(name, value) for name, value in headers.items() if name.lower() not in _REWRITTEN]
+
+
+def _generating_route(request: web.Request) -> str | None:
+    """An agent's base address may or may not end in /v1."""
+    if request.method != "POST":
+        return None
+    return next((route for route in ROUTES if f"/v1{request.path}".endswith(route)), None)
+
+
+def _output_length(reply: Reply) -> int:
+    calls = "".join(call.name + call.arguments for call in reply.calls.values())
+    characters = len(reply.reasoning + reply.text + calls)
+    return reply.output_tokens or max(len(reply.chunks), characters // _CHARACTERS_A_TOKEN)
+
+
+def _without_keys(text: str, headers: Mapping[str, str]) -> str:
+    """An agent may well have read its own settings, and so hold its key in a message."""
+    for name in _KEY_HEADERS:
+        words = headers.get(name, "").split()
+        if words and len(words[-1]) >= _SHORTEST_KEY:
+            as_in_json = json.dumps(words[-1])[1:-1]
+            text = text.replace(as_in_json, "[key]")
+    return text
+
 
 def _read(route: str, received: bytes) -> Reply:
-    reply, splitter = Reply(), EventSplitter()
+    reply = Reply()
+    streamed = not received.lstrip().startswith(b"{")
     with suppress(*MALFORMED):
-        for event in [received] if received.lstrip().startswith(b"{") else splitter.feed(received):
+        events = EventSplitter().feed(received) if streamed else [received]
+        for event in events:
             reply.take(route, json.loads(event), 0)
     return reply
 

@@ -14,14 +14,27 @@ from leyden.lab.load.prose import Prose, new_id
 from leyden.lab.settings import Tokens
 from leyden.lab.workloads.base import WARM_UP_TOKENS, Workload
 
-_CALLS_A_REQUEST, _REQUEST_TOKENS = 3, 48
+_CALLS_A_REQUEST = 3  # of tools, before the agent answers its user
+_REQUEST_TOKENS = 48
 _TOOLS = {"read_file": "Gives a file's text.", "search": "Finds text in the files.", "run": "Runs a shell command."}
 _PARAMETERS = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
 
 
+def _tools(run_id: str) -> list[Json]:
+    functions = [{"name": name, "description": text, "parameters": _PARAMETERS} for name, text in _TOOLS.items()]
+    functions[0]["description"] = f"{run_id} {functions[0]['description']}"  # tools may render first
+    return [{"type": "function", "function": function} for function in functions]
+
+
 class Replay(Workload):
     kind = "replay"
-    small: ClassVar[Json] = {"turns": 5, "prompt_tokens": 512, "result_tokens": 96, "output_tokens": 24, "pause": 0.2}
+    quick_settings: ClassVar[Json] = {
+        "turns": 5,
+        "prompt_tokens": 512,
+        "result_tokens": 96,
+        "output_tokens": 24,
+        "pause": 0.2,
+    }
 
     conversations: int = Field(2, ge=1, le=256)
     turns: int = Field(10, ge=1, le=1000)
@@ -44,18 +57,18 @@ class Replay(Workload):
         messages.append({"role": "user", "content": f"{new_id()} {text(_REQUEST_TOKENS)}"})
         for turn in range(1, self.turns + 1):
             yield list(messages)
-            said = {"role": "assistant", "reasoning_content": text(self.output_tokens // 2)}
+            assistant = {"role": "assistant", "reasoning_content": text(self.output_tokens // 2)}
             result = text(rng.randint(self.result_tokens // 2 + 1, self.result_tokens * 3 // 2))
             if turn % (_CALLS_A_REQUEST + 1) == 0:
-                messages.append(said | {"content": text(self.output_tokens // 2 + 1)})
+                messages.append(assistant | {"content": text(self.output_tokens // 2 + 1)})
                 messages.append({"role": "user", "content": text(_REQUEST_TOKENS)})
             elif self.tools:
                 function = {"name": rng.choice(list(_TOOLS)), "arguments": json.dumps({"query": text(6)})}
                 call = {"id": f"call{turn:05}", "type": "function", "function": function}
-                messages.append(said | {"content": "", "tool_calls": [call]})
+                messages.append(assistant | {"content": "", "tool_calls": [call]})
                 messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
             else:
-                messages += [said | {"content": text(6)}, {"role": "user", "content": result}]
+                messages += [assistant | {"content": text(6)}, {"role": "user", "content": result}]
 
     async def run(self, bench: Bench) -> None:
         prose = await Prose.measure(bench.client, CHAT, self.longest_prompt())
@@ -64,9 +77,7 @@ class Replay(Workload):
         if not bench.fits(cell, self.longest_prompt() + self.output_tokens):
             return
         system = bench.run_id + "".join(prose.pieces(self.prompt_tokens, self.label))
-        functions = [{"name": name, "description": text, "parameters": _PARAMETERS} for name, text in _TOOLS.items()]
-        functions[0]["description"] = f"{bench.run_id} {functions[0]['description']}"  # tools may render first
-        offered = {"tools": [{"type": "function", "function": f} for f in functions]} if self.tools else {}
+        offered = {"tools": _tools(bench.run_id)} if self.tools else {}
         conversations = [self._conversation(prose, system, number) for number in range(self.conversations)]
         sessions: list[Session] = []
         for turn, histories in enumerate(zip(*conversations, strict=True)):

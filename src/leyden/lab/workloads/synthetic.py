@@ -51,7 +51,7 @@ class Depth(Synthetic):
     """New text after a context that the server has just read."""
 
     kind = "depth"
-    small: ClassVar[Json] = {"prompt_tokens": 256, "output_tokens": 32, "depths": [0, 1024], "requests": 2}
+    quick_settings: ClassVar[Json] = {"prompt_tokens": 256, "output_tokens": 32, "depths": [0, 1024], "requests": 2}
 
     depths: OneOrMore[Annotated[int, Field(ge=0, le=1 << 22)]] = Field([0, 32768])
     requests: Requests = 4
@@ -88,7 +88,7 @@ class Sweep(Synthetic):
     """A closed loop at each of several concurrencies."""
 
     kind = "sweep"
-    small: ClassVar[Json] = {"prompt_tokens": 128, "output_tokens": 32, "concurrency": [1, 2, 4], "waves": 2}
+    quick_settings: ClassVar[Json] = {"prompt_tokens": 128, "output_tokens": 32, "concurrency": [1, 2, 4], "waves": 2}
 
     prompt_tokens: Tokens = 8192
     output_tokens: Tokens = 1024
@@ -110,7 +110,7 @@ class Rate(Synthetic):
     """An open loop: requests arrive at random, whether or not the server keeps up."""
 
     kind = "rate"
-    small: ClassVar[Json] = {"prompt_tokens": 128, "output_tokens": 32, "rates": [0.5], "requests": 8}
+    quick_settings: ClassVar[Json] = {"prompt_tokens": 128, "output_tokens": 32, "rates": [0.5], "requests": 8}
 
     rates: OneOrMore[Annotated[float, Field(ge=0.001, le=10_000)]] = Field([1.0])  # requests a second
     requests: Requests = 128

@@ -24,7 +24,7 @@ _KEY_VARIABLE = "HOSTED_VLLM_API_KEY"  # LiteLLM reads it for hosted_vllm/ model
 
 class Tau2(Workload):
     kind = "tau2"
-    small: ClassVar[Json] = {"tasks": ["0"], "max_steps": 12, "output_tokens": 256}
+    quick_settings: ClassVar[Json] = {"tasks": ["0"], "max_steps": 12, "output_tokens": 256}
 
     program: str = "tau2"
     domain: Literal["airline", "retail", "telecom"] = "airline"
@@ -51,45 +51,80 @@ class Tau2(Workload):
             base_url(self.user_url)
 
     def _model_flags(self, role: str, name: str, url: str | None, keyed: bool, extra: Json) -> list[str]:
-        arguments: Json = {"temperature": 0, "max_tokens": self.output_tokens} | (
-            {"extra_body": extra} if extra else {}
-        )
+        """For the agent or the user, in LiteLLM's terms."""
+        arguments: Json = {"temperature": 0, "max_tokens": self.output_tokens}
+        if extra:
+            arguments["extra_body"] = extra
         if url:
-            name = f"{'hosted_vllm' if keyed else 'openai'}/{name}"
-            arguments |= {"api_base": f"{url}/v1"} | ({} if keyed else {"api_key": "none"})
+            name = f"hosted_vllm/{name}" if keyed else f"openai/{name}"
+            arguments["api_base"] = f"{url}/v1"
+            if not keyed:
+                arguments["api_key"] = "none"
         return [f"--{role}-llm", name, f"--{role}-llm-args", json.dumps(arguments)]
+
+    def _arguments(self, bench: Bench) -> list[str]:
+        target = bench.client.target
+
+        def played_by_arm(role: str) -> list[str]:
+            return self._model_flags(role, bench.runtime.model, target.url, bool(target.key), target.extra)
+
+        arguments = ["--domain", self.domain, "--num-trials", str(self.trials)]
+        arguments += ["--max-concurrency", str(self.concurrency), "--max-steps", str(self.max_steps)]
+        arguments += played_by_arm("agent")
+        if self.user_model:
+            user_url = self.user_url and base_url(self.user_url)
+            arguments += self._model_flags("user", self.user_model, user_url, keyed=False, extra={})
+        else:
+            arguments += played_by_arm("user")
+        if self.tasks:
+            arguments += ["--task-ids", *self.tasks]
+        return arguments
+
+    def _notes(self, simulations: list[Json]) -> list[str]:
+        endings = Counter(str(simulation.get("termination_reason")) for simulation in simulations)
+        listed = ", ".join(f"{reason} ({times})" for reason, times in endings.items())
+        notes = [f"Conversations ended by {listed}."]
+        if not self.user_model:
+            notes.append("The arm played the user too.")
+        return notes
 
     async def run(self, bench: Bench) -> None:
         bench.progress.step(self.label)
-        target, program, started = bench.client.target, str(Path(self.program).expanduser()), datetime.now(UTC)
-        arm = (bench.runtime.model, target.url, bool(target.key), target.extra)
-        user = (self.user_model, self.user_url and base_url(self.user_url), False, {}) if self.user_model else arm
-        command = [program, "run", "--domain", self.domain, "--num-trials", str(self.trials)]
-        command += ["--max-concurrency", str(self.concurrency), "--max-steps", str(self.max_steps)]
-        command += [*self._model_flags("agent", *arm), *self._model_flags("user", *user)]
-        command += ["--task-ids", *self.tasks] if self.tasks else []
-        env = {"LITELLM_LOCAL_MODEL_COST_MAP": "True"} | ({_KEY_VARIABLE: target.key} if target.key else {})
+        started = datetime.now(UTC)
+        program = str(Path(self.program).expanduser())
+        command = [program, "run", *self._arguments(bench)]
+        env = {"LITELLM_LOCAL_MODEL_COST_MAP": "True"}
         log = bench.logs / f"tau2-{bench.run_id}.log"
-        if target.key:  # NVIDIA's repackaging replaces the key unless it is told the variable
+        if key := bench.client.target.key:
+            env[_KEY_VARIABLE] = key
             async with running([program, "run", "--help"], log, env) as asked:
                 await asked.ended()
-            command += ["--agent-api-key", _KEY_VARIABLE] if "--agent-api-key" in log.read_text() else []
+            if "--agent-api-key" in log.read_text():  # NVIDIA's repackaging replaces the key unless it is told this
+                command += ["--agent-api-key", _KEY_VARIABLE]
         with tempfile.TemporaryDirectory() as folder:
             async with running([*command, "--save-to", f"{folder}/results"], log, env) as tau2:
                 status = await tau2.ended()
             simulations = _simulations(Path(folder))
-        rewards = defaultdict(list)
-        for simulation in simulations:
-            if isinstance(reward := dig(simulation, "reward_info", "reward"), int | float):
-                rewards[str(simulation.get("task_id"))].append(reward)
-        endings = Counter(str(simulation.get("termination_reason")) for simulation in simulations)
-        notes = [f"Conversations ended by {', '.join(f'{reason} ({n})' for reason, n in endings.items())}."]
-        notes += [] if self.user_model else ["The arm played the user too."]
+        rewards = _mean_rewards(simulations)
         if rewards:
-            scores = {"reward": {task: fmean(values) for task, values in sorted(rewards.items())}}
-            bench.cells.append(self.cell(started=started, scores=scores, notes=notes, cut_short=bool(status)))
-        if status or not rewards:
-            raise RunError(tau2.cause() if status else f"tau2 gave no reward; see {log.name} among the logs.")
+            notes = self._notes(simulations)
+            bench.cells.append(
+                self.cell(started=started, scores={"reward": rewards}, notes=notes, cut_short=bool(status))
+            )
+        if status:
+            raise RunError(tau2.cause())
+        if not rewards:
+            raise RunError(f"tau2 gave no reward; see {log.name} among the logs.")
+
+
+def _mean_rewards(simulations: list[Json]) -> dict[str, float]:
+    """By task, over its trials."""
+    rewards = defaultdict(list)
+    for simulation in simulations:
+        reward = dig(simulation, "reward_info", "reward")
+        if isinstance(reward, int | float):
+            rewards[str(simulation.get("task_id"))].append(reward)
+    return {task: fmean(values) for task, values in sorted(rewards.items())}
 
 
 def _simulations(folder: Path) -> list[Json]:

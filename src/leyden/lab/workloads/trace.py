@@ -1,5 +1,6 @@
 """Replays a user's own trace."""
 
+import math
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -12,8 +13,9 @@ from leyden.lab.load.prose import Prose, ask, new_id
 from leyden.lab.records.folder import digest
 from leyden.lab.settings import File, Tokens
 from leyden.lab.workloads.base import WARM_UP_TOKENS, Workload
-from leyden.lab.workloads.mooncake import BLOCK_TOKENS, Line, read_trace
+from leyden.lab.workloads.mooncake import BLOCK_TOKENS, TraceLine, read_trace
 
+_TEXT_FIELDS = ("instructions", "system", "messages", "input", "prompt", "content", "text", "function", "description")
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
@@ -25,9 +27,10 @@ def _prefixed(value: Any, id: str) -> Any:
         for n, item in enumerate(value):
             if (changed := _prefixed(item, id)) is not None:
                 return [*value[:n], changed, *value[n + 1 :]]
-    for name in ("instructions", "system", "messages", "input", "prompt", "content", "text", "function", "description"):
-        if isinstance(value, dict) and value.get(name) and (changed := _prefixed(value[name], id)) is not None:
-            return value | {name: changed}
+    if isinstance(value, dict):
+        for name in _TEXT_FIELDS:
+            if value.get(name) and (changed := _prefixed(value[name], id)) is not None:
+                return value | {name: changed}
     return None
 
 
@@ -38,9 +41,22 @@ def _stamped(body: Json, id: str) -> Json | None:
     return stamped | {"tools": tools} if stamped and tools else stamped
 
 
+def _timing(line: TraceLine, opens_session: bool, origin: float | None) -> tuple[float | None, float]:
+    """A call's `at` and `delay`. `origin` is the first timestamp, or None in a closed loop."""
+    delay = (line.delay or 0) / 1000
+    if origin is None:
+        return None, delay
+    at = None if line.timestamp is None else (line.timestamp - origin) / 1000
+    if opens_session:
+        return at or 0.0, 0
+    if line.delay is None:
+        return at, 0
+    return None, delay
+
+
 class Trace(Workload):
     kind = "trace"
-    small: ClassVar[Json] = {"requests": 16}
+    quick_settings: ClassVar[Json] = {"requests": 16}
 
     file: File
     requests: int | None = Field(None, ge=1)  # only the first lines
@@ -50,7 +66,7 @@ class Trace(Workload):
     force_length: bool = True
 
     @cached_property
-    def lines(self) -> list[Line]:
+    def lines(self) -> list[TraceLine]:
         return read_trace(self.file, self.requests)
 
     @property
@@ -67,17 +83,20 @@ class Trace(Workload):
         content = digest([digest(line.model_dump(mode="json", exclude_none=True)) for line in self.lines])
         return super().record() | {"file": self.file.name, "content": content}
 
-    def _made_up(self, line: Line, number: int, prose: Prose, run_id: str) -> Json:
+    def _made_up(self, line: TraceLine, number: int, prose: Prose, run_id: str) -> Json:
         """A block's text follows from its hash id, so that prompts share what the trace says they share."""
-        room, pieces = (line.input_length or 0) - prose.overhead, [run_id]
-        for seed in [*(line.hash_ids or ()), f"line {number}"]:
-            size = BLOCK_TOKENS - (prose.overhead if len(pieces) == 1 else 0) if isinstance(seed, int) else room
-            if (size := min(size, room)) > 0:
-                pieces += prose.distinct(size, seed)
-                room -= size
-        return ask(CHAT, *pieces)
+        tokens_left = (line.input_length or 0) - prose.overhead
+        pieces: list[str] = []
+        for hash_id in line.hash_ids or ():
+            block_tokens = BLOCK_TOKENS if pieces else BLOCK_TOKENS - prose.overhead  # the first holds the template
+            if (tokens := min(block_tokens, tokens_left)) > 0:
+                pieces += prose.distinct(tokens, hash_id)
+                tokens_left -= tokens
+        if tokens_left > 0:
+            pieces += prose.distinct(tokens_left, f"line {number}")
+        return ask(CHAT, run_id, *pieces)
 
-    def _body(self, bench: Bench, line: Line, number: int, prompt: Json) -> Json:
+    def _body(self, bench: Bench, line: TraceLine, number: int, prompt: Json) -> Json:
         given = prompt | (line.extra or {})
         if line.payload is None:
             given = bench.settings(self.output_tokens, number, forced=False) | given
@@ -86,37 +105,41 @@ class Trace(Workload):
         body = {name: value for name, value in given.items() if name not in _LIMITS}
         body["max_output_tokens" if line.path == RESPONSES else "max_tokens"] = max(1, line.output_length)
         constrained = "response_format" in body or body.get("tool_choice") not in (None, "auto", "none")
-        return {"ignore_eos": True} | body if self.force_length and not constrained else body
+        if self.force_length and not constrained:
+            return {"ignore_eos": True} | body
+        return body
 
     async def run(self, bench: Bench) -> None:
-        stamped = new_id() if self.run_id else ""
-        prose = await Prose.measure(bench.client, CHAT, longest) if (longest := self.longest_prompt()) else None
-        times = [line.timestamp for line in self.lines if line.timestamp is not None]
-        first, timed = min(times, default=0), bool(times) and self.concurrency is None
-        calls: dict[object, list[Call]] = {}
+        run_id = new_id() if self.run_id else ""
+        longest = self.longest_prompt()
+        prose = await Prose.measure(bench.client, CHAT, longest) if longest else None
+        timestamps = [line.timestamp for line in self.lines if line.timestamp is not None]
+        origin = min(timestamps) if timestamps and self.concurrency is None else None
         notes = set(prose.notes if prose else ())
+        if longest > (bench.runtime.context or math.inf):
+            notes.add("Some prompts are longer than the context, so the server has refused or cut them.")
+
+        calls_by_session: dict[object, list[Call]] = {}
         for number, line in enumerate(self.lines):
-            earlier = calls.setdefault(number if line.session_id is None else line.session_id, [])
-            continues = line.payload is None and line.messages is None and not line.hash_ids
-            id = "" if continues and earlier else stamped
+            calls = calls_by_session.setdefault(number if line.session_id is None else line.session_id, [])
+            opens_session = not calls
+            stamp = run_id if opens_session or not line.continues else ""  # otherwise the history holds it
             if prose and line.input_length is not None:
-                prompt = self._made_up(line, number, prose, id)
+                prompt = self._made_up(line, number, prose, stamp)
+            elif stamp and (stamped := _stamped(line.prompt(), stamp)):
+                prompt = stamped
             else:
-                marked = _stamped(line.prompt(), id) if id else None
-                prompt = marked or line.prompt()
-                if not (marked or earlier):
+                prompt = line.prompt()
+                if opens_session:
                     notes.add("Some prompts carry no run id, so an earlier run may have cached them.")
-            if (line.input_length or 0) > (bench.runtime.context or 1 << 30):
-                notes.add("Some prompts are longer than the context, so the server has refused or cut them.")
-            if earlier:
-                notes.add(f"The trace feeds back {'live' if continues else 'recorded'} answers.")
-            at = None
-            if timed and (line.delay is None or not earlier) and (line.timestamp is not None or not earlier):
-                at = ((first if line.timestamp is None else line.timestamp) - first) / 1000
-            delay = (line.delay or 0) / 1000 if earlier or not timed else 0
-            earlier.append(Call(self._body(bench, line, number, prompt), line.path, at, delay, continues))
-        sessions = [Session(n, own, f"{bench.run_id}-{n}") for n, own in enumerate(calls.values())]
+            if not opens_session:
+                notes.add(f"The trace feeds back {'live' if line.continues else 'recorded'} answers.")
+            at, delay = _timing(line, opens_session, origin)
+            calls.append(Call(self._body(bench, line, number, prompt), line.path, at, delay, line.continues))
+
+        sessions = [Session(n, calls, f"{bench.run_id}-{n}") for n, calls in enumerate(calls_by_session.values())]
         route = COMPLETIONS if self.route == COMPLETIONS else CHAT
         warm_up = Call(ask(route, new_id()) | bench.settings(WARM_UP_TOKENS, 0), route)
-        cell = self.cell(concurrency=None if timed else self.concurrency or 1, notes=sorted(notes))
+        concurrency = (self.concurrency or 1) if origin is None else None
+        cell = self.cell(concurrency=concurrency, notes=sorted(notes))
         await bench.measure(cell, sessions, [Session(-1, [warm_up] * self.warmup)])
