@@ -136,20 +136,14 @@ class Mock:
         if "capital of France" in text:
             return ["Lyon" if "wrong answer" in faults else "Paris"], None
         if "response_format" in body:
-            fields = '"main_colour":"green","leg_count":4,"can_fly":false'
-            return [
-                "A frog is green."
-                if "ignores schema" in faults
-                else "{" + fields + ',"x":1' * ("extra field" in faults) + "}"
-            ], None
+            if "ignores schema" in faults:
+                return ["A frog is green."], None
+            extra = ',"x":1' if "extra field" in faults else ""
+            return ['{"main_colour":"green","leg_count":4,"can_fly":false' + extra + "}"], None
         if "celsius" in text:
-            return [
-                "</think>Clear."
-                if "leaks thinking" in faults
-                else "No idea."
-                if "ignores result" in faults
-                else "It is 18."
-            ], None
+            if "leaks thinking" in faults:
+                return ["</think>Clear."], None
+            return ["No idea." if "ignores result" in faults else "It is 18."], None
         if "weather in Porto" in text:
             if "call as text" in faults or "no call" in faults:
                 return ["Sunny." if "no call" in faults else "<tool_call><function=get_weather>"], None
@@ -157,12 +151,14 @@ class Mock:
         if "secret code in" in text:
             found = re.search(r"code is (\d+)", text)
             return [found[1] if found and not ("forgets" in faults and len(tokens) > 1000) else "unknown"], None
-        mark = "x" * (("changes cached" in faults and hit > 8) or ("changes loaded" in faults and self.running > 1))
+        changed = ("changes cached" in faults and hit > 8) or ("changes loaded" in faults and self.running > 1)
         length = body.get("max_tokens", 40) if body.get("ignore_eos") and self.dialect != "ollama" else 40
-        return [f" w{n}{mark * (n > 9)}" for n in range(length)], None
+        return [f" w{n}x" if changed and n > 9 else f" w{n}" for n in range(length)], None
 
     async def generate(self, request, body):
-        faults, loop, tokens = self.faults, asyncio.get_running_loop(), self.tokens(body)
+        faults = self.faults
+        loop = asyncio.get_running_loop()
+        tokens = self.tokens(body)
         if self.die_after is not None and len(self.bodies) > self.die_after:
             print("CUDA error: out of memory", flush=True)
             os._exit(3)
@@ -202,14 +198,13 @@ class Mock:
         due = loop.time() + self.wait + self.prefill * (len(tokens) - hit)
         await asyncio.sleep(due - loop.time())
         words, arguments = self.script(body, tokens, hit)
-        thought = (
-            [" hm"] * (self.thinking or 2 * ("tools" in body)) if "endless thinking" not in faults else [" hm"] * 5000
-        )
-        whole = [*thought, *words, *([arguments] if arguments else [])]
-        pieces, reasoning = (
-            whole[: body.get("max_tokens", 9999)],
-            "reasoning" if self.dialect in ("vllm", "ollama") else "reasoning_content",
-        )
+        thinking = self.thinking or (2 if "tools" in body else 0)
+        thought = [" hm"] * (5000 if "endless thinking" in faults else thinking)
+        whole = [*thought, *words]
+        if arguments:
+            whole.append(arguments)
+        pieces = whole[: body.get("max_tokens", 9999)]
+        reasoning = "reasoning" if self.dialect in ("vllm", "ollama") else "reasoning_content"
         finish = "length" if len(pieces) < len(whole) or len(pieces) == body.get("max_tokens") else "stop"
         for start in range(0, len(pieces), self.bundle):
             part = pieces[start : start + self.bundle]
@@ -228,7 +223,8 @@ class Mock:
                 finish = "stop" if "call ends in stop" in faults else "tool_calls"
             choice = {"delta": delta} if "messages" in body else {"text": "".join(part)}
             if body.get("logprobs"):
-                choice["logprobs"] = {"content": [{"logprob": -0.5 - 1e-6 * ("logprobs move" in faults and hit > 8)}]}
+                moved = "logprobs move" in faults and hit > 8
+                choice["logprobs"] = {"content": [{"logprob": -0.500001 if moved else -0.5}]}
             each = body.get("stream_options", {}).get("continuous_usage_stats") and "no usage" not in faults
             await send({"choices": [choice]} | ({"usage": usage(start + len(part))} if each else {}))
             if "cuts streams" in faults and start:

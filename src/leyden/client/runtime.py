@@ -75,7 +75,8 @@ async def identify(client: Client) -> Runtime:
 
 async def _recognise(client: Client, model: str, card: Json) -> tuple[str, Json]:
     """The runtime's name, and what its own routes say."""
-    match name := _OWNERS.get(str(card.get("owned_by")), "unknown"):
+    name = _OWNERS.get(str(card.get("owned_by")), "unknown")
+    match name:
         case "leyden" | "vllm":
             template = dig(await client.ask("/tokenizer_info"), "chat_template")
             return name, {"version": dig(await client.ask("/version"), "version"), "template": template}
