@@ -36,34 +36,28 @@ def _requests(streams: int, tokens: int) -> list[Request]:
 
 def _step_costs(folder: Path, threads: int) -> bool:
     engines = {length: _engine(folder, threads, length) for length in (0, 1, 2, 3, 5, 7)}
-    verify, draft, drafting = {n: [] for n in engines}, {n: [] for n in engines}, []
+    verify, draft = {n: [] for n in engines}, {n: [] for n in engines}
 
-    def timed(function):
-        def call(wishes):
-            start, drafts = time.perf_counter(), function(wishes)
-            drafting.append(time.perf_counter() - start)
-            return drafts
-
-        return call
+    def timed_step(engine: Engine) -> float:
+        start = time.perf_counter()
+        engine.step()
+        return time.perf_counter() - start
 
     while engines[1].warm():
         pass
     for engine in engines.values():
-        engine.speculation.drafters[-1].draft = timed(engine.speculation.drafters[-1].draft)
-        engine.submit(_requests(1, 1000)[0])
-        engine.step()
-        engine.step()
+        reply = engine.submit(_requests(1, 1000)[0])
+        while len(reply.outputs) < 2:
+            engine.step()
     for _ in range(40):
         for length, engine in engines.items():
-            drafting.clear()
             time.sleep(0.003)
-            start = time.perf_counter()
-            engine.step()
-            seconds = time.perf_counter() - start
+            drafting = timed_step(engine) if length else 0  # the predictor has a step of its own
+            verifying = timed_step(engine)
             if length == 0:
-                plain = seconds
-            verify[length].append((seconds - sum(drafting)) / plain)
-            draft[length].append(sum(drafting) / plain)
+                plain = verifying
+            verify[length].append(verifying / plain)
+            draft[length].append(drafting / plain)
     print("\n| Drafts | Verifying, in plain steps | Drafting | Projected speed-up |\n|---|---|---|---|")
     for length in list(engines)[1:]:
         cost, tokens = (

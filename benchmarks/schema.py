@@ -34,6 +34,8 @@ def compare(materials: Materials, threads: int) -> bool:
     grammars = [None, *(answer_grammar(Structure("json", _facts(text), "schema")) for text in schemas.values())]
     read_through(folder)
     free, *lanes = (Lane(Engine(folder, options), [Request(0, prompt, sampling, grammar=one)]) for one in grammars)
+    for lane in lanes:
+        lane.engine.prepare_grammars()
     race(free, *lanes)
     print(f"\n| Schema | Tokens/s | Cost |\n|---|---|---|\n| None | {free.rate:.1f} | |")
     for name, lane in zip(schemas, lanes, strict=True):

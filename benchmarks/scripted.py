@@ -7,29 +7,32 @@ Everything else is real: the model runs, a token is sampled, and only then is it
 import json
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from leyden import cli
-from leyden.engine import job
-from leyden.engine.process import client as process
-from leyden.engine.process import worker
-from leyden.engine.sampler import Sampler
+from leyden.engine import sequences
+from leyden.engine.process import client, worker
+from leyden.engine.sampling.constraint import Constraint
 
 REPLIES = json.loads(Path(os.environ["LEYDEN_BENCH_SCRIPT"]).read_text())
 
 
-class ScriptedSampler(Sampler):
-    def __init__(self, sampling, *others):
-        super().__init__(sampling, *others)
-        self._script = iter(REPLIES.get(str(sampling.seed), ()))
+class ScriptedConstraint(Constraint):
+    def __init__(self, request, *others):
+        super().__init__(request, *others)
+        self._script = REPLIES.get(str(request.sampling.seed), ())
 
-    def draw(self, *arguments):
-        return next(self._script, super().draw(*arguments))
+    def _rule(self):
+        rule = super()._rule()
+        if self._written >= len(self._script):
+            return rule
+        return replace(rule, substitute=self._script[self._written], replaced=frozenset())
 
 
 if sys.argv[1] == "serve":
-    process.WORKER = "benchmarks.scripted"
+    client.WORKER = "benchmarks.scripted"
     cli.main()
 else:
-    job.Sampler = ScriptedSampler
+    sequences.Constraint = ScriptedConstraint
     worker.main()

@@ -11,7 +11,7 @@ from typing import Any
 from leyden.chat.conversation import Conversation
 from leyden.chat.parsing.reply import Delta, Reply
 from leyden.chat.prompting.prompts import Prompt, Prompter
-from leyden.engine.engine import Engine
+from leyden.engine.engine import Engine, Transcript
 from leyden.engine.loading import find_model
 from leyden.engine.types import EngineOptions, Failure, Output, Sampling
 
@@ -40,7 +40,6 @@ class LLM:
         self._engine = Engine(folder, options)
         self._prompter = Prompter(folder)
         self._ids = itertools.count()
-        self._outputs: dict[int, deque[Output]] = {}
         self._abandoned: deque[int] = deque()
         self._lock = threading.Lock()
 
@@ -71,31 +70,32 @@ class LLM:
         return self._start(self._prompter.raw(raw), sampling)
 
     def _start(self, prompt: Prompt, sampling: Sampling | None) -> Generator[Delta, None, None]:
-        self._engine.info.check(prompt.ids, sampling := sampling or Sampling())
+        """Refuses a bad request at once, and not when its first token is asked for."""
+        sampling = sampling or Sampling()
+        self._engine.info.check(prompt.ids, sampling)
         return self._generate(prompt, sampling)
 
     def _generate(self, prompt: Prompt, sampling: Sampling) -> Generator[Delta, None, None]:
         reply = Reply(self._prompter.tokenizer, prompt)
-        with self._lock:
-            request = prompt.request(next(self._ids), sampling)
-            self._engine.submit(request)
-            self._outputs[request.id] = deque()
+        request = prompt.request(next(self._ids), sampling)
         try:
+            with self._lock:
+                transcript = self._engine.submit(request)
             while not reply.finish:
-                output = self._next(request.id)
+                output = self._output(transcript, len(reply.deltas))
                 if isinstance(output, Failure):
                     raise output.error()
                 yield reply.add(output)
         finally:
             self._abandoned.append(request.id)  # no lock here: the garbage collector may close a generator
 
-    def _next(self, request: int) -> Output:
-        outputs = self._outputs[request]
-        while not outputs:
+    def _output(self, transcript: Transcript, index: int) -> Output:
+        """Not from what a step returns, which is lost if the reader of another reply is interrupted."""
+        while len(transcript.outputs) <= index:
             with self._lock:
                 while self._abandoned:
-                    self._engine.cancel(done := self._abandoned.popleft())
-                    del self._outputs[done]
-                for output in [] if outputs else self._engine.step():
-                    self._outputs[output.request].append(output)
-        return outputs.popleft()
+                    self._engine.cancel(self._abandoned[0])
+                    self._abandoned.popleft()
+                if len(transcript.outputs) <= index:  # another thread's step may have given it meanwhile
+                    self._engine.step()
+        return transcript.outputs[index]

@@ -2,8 +2,12 @@
 
 import hashlib
 
-from leyden.cache.blocks import Blocks, Memory
+from leyden.cache.blocks import DISCARD, Blocks, Memory
+from leyden.cache.disk import DiskStore, Restore
+from leyden.cache.files import StateFiles
 from leyden.cache.keys import pack
+from leyden.cache.matching import Query
+from leyden.cache.prefix import PrefixCache
 
 PAGE = 4  # tokens
 
@@ -25,45 +29,71 @@ class Store:
         self.blocks.pop(block, None)
 
 
-def memory(budget=10**9, slot_bytes=128):
-    return Memory(Blocks(4 * PAGE, Store(4 * PAGE)), Blocks(slot_bytes, Store(slot_bytes)), budget, PAGE)
+class Model:
+    def __init__(self, budget=10**9, slot_bytes=128):
+        self.pages, self.slots = Store(4 * PAGE), Store(slot_bytes)
+        self.memory = Memory(Blocks(4 * PAGE), Blocks(slot_bytes), budget, PAGE)
+
+    def disk(self, folder, limit=10**6, fingerprint="weights"):
+        return DiskStore(StateFiles(folder, limit, fingerprint), fingerprint, self.memory, self.pages, self.slots)
+
+    def move(self, page_moves, slot_moves):
+        for store, moves in (self.pages, page_moves), (self.slots, slot_moves):
+            for source, target in moves:
+                store.discard(source) if target == DISCARD else store.copy(source, target)
+
+    def settle(self):
+        self.move(self.memory.pages.take_moves(), self.memory.slots.take_moves())
+
+    def compute(self, salt, tokens, begin, end, pages, slot):
+        """Checks that the state holds tokens[:begin], and advances it to tokens[:end]."""
+        kv, recurrent = self._state(salt, tokens[:begin])
+        assert b"".join(self.pages.read(page) for page in pages[: -(-begin // PAGE)])[: 4 * begin] == kv
+        assert begin == 0 or self.slots.read(slot) == recurrent
+        kv, recurrent = self._state(salt, tokens[:end])
+        for position in range(begin, end):
+            at = position % PAGE * 4
+            self.pages.read(pages[position // PAGE])[at : at + 4] = kv[4 * position : 4 * position + 4]
+        self.slots.write(slot, recurrent)
+
+    def _state(self, salt, tokens):
+        """Each position's KV, and the recurrent state: all depend on everything before them."""
+        digest, kv = hashlib.shake_128(salt.encode()), []
+        for token in tokens:
+            digest.update(token.to_bytes(4, "little"))
+            kv.append(digest.digest(4))
+        return b"".join(kv), digest.digest(self.slots.size)
 
 
-def _state(memory, salt, tokens):
-    """Each position's KV, and the recurrent state: all depend on everything before them."""
-    digest, kv = hashlib.shake_128(salt.encode()), b""
-    for token in tokens:
-        digest.update(pack([token]))
-        kv += digest.digest(4)
-    return kv, digest.digest(memory.slots.block_bytes)
+class Visitor:
+    """A cache, and one request after another from start to end."""
 
+    def __init__(self, capacity=10**6, slot_bytes=128, folder=None, **disk):
+        self.model = Model(slot_bytes=slot_bytes)
+        self.cache = PrefixCache(self.model.memory, capacity, saving=bool(folder))
+        self.disk = folder and self.model.disk(folder, **disk)
 
-def compute(memory, salt, tokens, begin, end, pages, slot):
-    """Checks that the state holds tokens[:begin], and advances it to tokens[:end]."""
-    kv, recurrent = _state(memory, salt, tokens[:begin])
-    assert b"".join(memory.pages.store.read(page) for page in pages)[: 4 * begin] == kv
-    assert begin == 0 or memory.slots.store.read(slot) == recurrent
-    kv, recurrent = _state(memory, salt, tokens[:end])
-    for position in range(begin, end):
-        at = position % PAGE * 4
-        memory.pages.store.read(pages[position // PAGE])[at : at + 4] = kv[4 * position : 4 * position + 4]
-    memory.slots.store.write(slot, recurrent)
-
-
-def visit(cache, memory, tokens, keep_at, salt=""):
-    """One request from start to end. Returns where it resumed, and why not later."""
-    key = pack(tokens)
-    match = cache.match(salt, key)
-    pages, slot = cache.resume(match, len(tokens))
-    position = cached = cache.restore(salt, key, match.position, pages, slot)
-    cache.observe(salt, key, keep_at)
-    for stop in [*(stop for stop in keep_at if stop > cached), len(tokens)]:
-        compute(memory, salt, tokens, position, stop, pages, slot)
-        position = stop
-        if stop in keep_at:
-            cache.keep(salt, pack(tokens[:stop]), pages, slot, last_use=False)
-    memory.pages.release(pages)
-    memory.slots.release([slot])
-    while cache.unsaved:
-        cache.save_some()
-    return cached, match.miss
+    def __call__(self, tokens, keep_at=(), salt="", boundaries=()):
+        """Returns where it resumed, and why not later."""
+        model, cache, key = self.model, self.cache, pack(tokens)
+        query = Query(salt, key, len(tokens) - 1, boundaries)
+        match = cache.match(query)
+        pages, slot = cache.resume(match, len(tokens))
+        model.settle()
+        position = match.position
+        if self.disk:
+            position = self.disk.restore(Restore(salt, key, position, self.disk.find(query, position), pages, slot))
+        cached = position
+        cache.observe_prompt(salt, key, keep_at)
+        for stop in [*(stop for stop in keep_at if stop > cached), len(tokens)]:
+            model.compute(salt, tokens, position, stop, pages, slot)
+            position = stop
+            if stop in keep_at:
+                cache.keep(salt, pack(tokens[:stop]), pages, slot)
+                model.settle()
+        model.memory.pages.release(pages)
+        model.memory.slots.release([slot])
+        cache.trim()
+        while cache.unsaved:
+            self.disk.save(cache.next_save()[1])
+        return cached, match.miss

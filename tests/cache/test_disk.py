@@ -4,11 +4,12 @@ import resource
 import stat
 import struct
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from leyden.cache.disk import DiskStore
-from leyden.cache.prefix import PrefixCache
+from leyden.cache import files
+from leyden.cache.files import StateFiles
 from leyden.errors import LeydenError
 from tests.cache import fakes
 
@@ -17,9 +18,8 @@ POINT_BYTES = 160 + 128 + 3 * 44  # at token 40: its pages, its slot and three f
 
 
 def started(folder, limit=10**6, fingerprint="weights"):
-    memory = fakes.memory()
-    cache = PrefixCache(memory, 10**6, DiskStore(folder, limit, fingerprint, memory))
-    return lambda tokens, keep_at=(), salt="": fakes.visit(cache, memory, tokens, keep_at, salt)[0]
+    visit = fakes.Visitor(folder=folder, limit=limit, fingerprint=fingerprint)
+    return lambda *arguments, **options: visit(*arguments, **options)[0]
 
 
 def test_state_survives_a_restart_in_private_files_that_points_share(tmp_path):
@@ -40,10 +40,10 @@ def test_the_disk_carries_on_from_what_memory_holds(tmp_path):
 
 def test_format_1_opens(tmp_path):
     """Written here byte by byte, as docs/cache.md describes it."""
-    memory, tokens = fakes.memory(), A[:18]
-    fakes.compute(memory, "s", tokens, 0, 18, range(5), 0)
-    pages = [bytes(memory.pages.store.read(page)) for page in range(5)]
-    for length, kind, payload in ((16, "kv", pages[:4]), (18, "state", [pages[4], memory.slots.store.read(0)])):
+    model, tokens = fakes.Model(), A[:18]
+    model.compute("s", tokens, 0, 18, range(5), 0)
+    pages = [bytes(model.pages.read(page)) for page in range(5)]
+    for length, kind, payload in ((16, "kv", pages[:4]), (18, "state", [pages[4], model.slots.read(0)])):
         key = hashlib.sha256(b'["weights", "s"]' + struct.pack(f"<{length}i", *tokens[:length])).hexdigest()[:32]
         name = f"{length}-{key}.{kind}"
         digests = [hashlib.sha256(text.encode()).digest()[:16] for text in ("weights", name)]
@@ -102,6 +102,35 @@ def test_the_limit_holds_and_the_least_recently_used_go(tmp_path):
         started(tmp_path, 2 * POINT_BYTES)(tokens, [len(tokens) - 1])
         assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 2 * POINT_BYTES
     assert [started(tmp_path)(tokens) for tokens in (A, B, C)] == [40, 0, 40]
+
+
+def test_servers_that_share_a_folder_keep_to_its_limit_and_use_each_others_state(tmp_path):
+    limit = 5 * POINT_BYTES
+    servers, sizes = [started(tmp_path, limit), started(tmp_path, limit)], []
+
+    def fill(server, first):
+        for start in range(first, first + 3000, 100):
+            server(list(range(start, start + 41)), [40])
+            with StateFiles(tmp_path, 10**9, "weights").locked():
+                sizes.append(sum(path.stat().st_size for path in tmp_path.iterdir()))
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(fill, servers, [10_000, 20_000]))
+    assert limit - POINT_BYTES < max(sizes) <= limit
+    servers[0](A, [40])
+    servers[1](B, [40])
+    assert servers[1](A) == 40
+
+
+def test_a_start_leaves_alone_the_file_that_another_server_is_writing(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_LOCK_SECONDS", 0)
+    partial = tmp_path / "x.leyden-partial"
+    with StateFiles(tmp_path, 10**6, "weights").locked():
+        partial.touch()
+        started(tmp_path)
+        assert partial.exists()
+    started(tmp_path)
+    assert not partial.exists()
 
 
 def test_a_disk_that_takes_no_more_costs_one_line_and_leaves_no_debris(tmp_path, caplog):

@@ -3,16 +3,16 @@ import random
 import pytest
 
 from leyden.cache import prefix
-from leyden.cache.prefix import Miss, PrefixCache
+from leyden.cache.matching import Miss
 from tests.cache import fakes
+from tests.running import common_length
 
 A, B, C = (list(range(start, start + 200)) for start in (0, 1000, 2000))
 
 
 def cache_of(capacity=10**6, slot_bytes=128):
-    memory = fakes.memory(slot_bytes=slot_bytes)
-    cache = PrefixCache(memory, capacity)
-    return cache, lambda *arguments, **options: fakes.visit(cache, memory, *arguments, **options)
+    visit = fakes.Visitor(capacity, slot_bytes)
+    return visit.cache, visit
 
 
 def test_a_prompt_resumes_at_the_last_snapshot_within_it_and_is_told_why():
@@ -20,8 +20,9 @@ def test_a_prompt_resumes_at_the_last_snapshot_within_it_and_is_told_why():
     assert visit(A[:90], [30, 89]) == (0, Miss("first_seen"))
     assert visit(A[:90], []) == (89, None)
     assert visit(A[:120], []) == (89, None)
-    assert visit(A[:70] + B, []) == (30, Miss("differs", 70))
-    assert visit(A[:60], []) == (30, Miss("not_kept", 59))
+    assert visit(A[:70] + B, []) == (30, Miss("differs", 64))
+    assert visit(A[:71] + C[:50], [], boundaries=[20, 68, 72]) == (30, Miss("differs", 68))
+    assert visit(A[:64], []) == (30, Miss("not_kept", 63))
     assert visit(A[:3] + C, []) == (0, Miss("first_seen"))
     assert visit(A[:90], [], salt="another") == (0, Miss("first_seen"))
 
@@ -29,13 +30,14 @@ def test_a_prompt_resumes_at_the_last_snapshot_within_it_and_is_told_why():
 def test_an_early_change_in_a_known_prompt_is_not_called_new():
     _, visit = cache_of()
     visit(A, [199])
-    assert visit([*A[:5], 999, *A[6:]], []) == (0, Miss("differs", 5))
+    assert visit([*A[:5], 999, *A[6:]], []) == (0, Miss("differs", 0))
 
 
-def test_without_recurrent_state_a_prompt_resumes_at_any_token():
+def test_without_recurrent_state_a_prompt_resumes_at_any_block_or_boundary():
     _, visit = cache_of(slot_bytes=0)
     visit(A, [200])
-    assert [visit(tokens, [])[0] for tokens in (A[:71] + B, A, A + B, A[:1])] == [71, 199, 200, 0]
+    assert [visit(tokens, [])[0] for tokens in (A[:71] + B, A, A + B, A[:1])] == [64, 199, 200, 0]
+    assert visit(A[:71] + C, [], boundaries=[3, 70, 72])[0] == 70
 
 
 @pytest.mark.parametrize("slot_bytes", [0, 128])
@@ -72,10 +74,12 @@ def test_with_room_for_all_the_best_resume_point_is_always_found(seed, slot_byte
     rng, (_, visit), kept = random.Random(seed), cache_of(slot_bytes=slot_bytes), [[]]
     for _ in range(60):
         tokens = rng.choice(kept)[: rng.randrange(60)] + rng.choices([1, 2], k=rng.randint(1, 20))
-        points = kept if slot_bytes else [point[:n] for point in kept for n in range(len(point) + 1)]
-        best = max(len(point) for point in points if tokens[:-1][: len(point)] == point)
+        if slot_bytes:
+            best = max(len(point) for point in kept if tokens[:-1][: len(point)] == point)
+        else:  # with a boundary at every token
+            best = max(common_length(point, tokens[:-1]) for point in kept)
         stops = sorted({rng.randint(1, len(tokens)) for _ in range(2)})
-        assert visit(tokens, stops)[0] == best
+        assert visit(tokens, stops, boundaries=range(100))[0] == best
         kept += [tokens[:stop] for stop in stops if stop > best]
 
 

@@ -8,8 +8,10 @@ from collections import Counter
 
 import pytest
 
-from leyden.engine.drafters import Drafter
+from leyden.engine.drafting.drafters import FreeDrafter
+from leyden.engine.drafting.lookup import LookupDrafter
 from leyden.engine.engine import Engine
+from leyden.engine.scheduling import scheduler
 from leyden.engine.types import EngineOptions, LookAhead, Request, Sampling
 from tests.conftest import ARCHITECTURES, DRAFTING
 
@@ -47,23 +49,22 @@ def related_requests(rng, cold):
     return cases
 
 
-class Oracle(Drafter):
+class Oracle(FreeDrafter):
     """Knows the answers, and spoils each draft at a random place or nowhere."""
 
     def __init__(self, rng, cases, engine):
         self.rng, self.outcomes = rng, set()
         self.texts = {request.id: [*request.prompt, *(output.id for output in outputs)] for request, outputs in cases}
-        engine.speculation.drafters.append(self)
+        engine.drafters.append(self)
 
-    def chances(self, job):
+    def chances(self, reply):
         return [1.0] * 4
 
-    def draft(self, wishes):
-        drafts = {job: self.texts.get(job.id, [])[len(job.sequence.tokens) :][:n] for job, n in wishes.items()}
-        for tokens in drafts.values():
-            if (at := self.rng.randint(0, len(tokens))) < len(tokens):
-                tokens[at] = 2 + (tokens[at] + 1) % 200
-        return drafts
+    def draft(self, reply, count):
+        tokens = self.texts.get(reply.request.id, [])[len(reply.tokens) :][:count]
+        if (at := self.rng.randint(0, len(tokens))) < len(tokens):
+            tokens[at] = 2 + (tokens[at] + 1) % 200
+        return tokens
 
     def learn(self, drafted, accepted):
         self.outcomes.add((drafted, accepted))
@@ -71,16 +72,18 @@ class Oracle(Drafter):
 
 def play(rng, engine, cases, seen):
     pending, outputs = rng.sample(cases, len(cases)), {request.id: [] for request, _ in cases}
-    rate = rng.choice([0.02, 0.2, 0.9])
+    rate, company = rng.choice([0.02, 0.2, 0.9]), []
     while pending or engine.busy:
         while pending and rng.random() < rate:
             request = pending.pop()[0]
             engine.submit(request)
-            engine.submit(dataclasses.replace(rng.choice(cases)[0], id=-1))  # company, which will leave
+            company.append(-1 - request.id)  # which will leave
+            engine.submit(dataclasses.replace(rng.choice(cases)[0], id=company[-1], group=-100))
             engine.look_ahead(LookAhead([rng.choice(cases)[0].prompt[: rng.randint(1, LONGEST)]]))
-        if rng.random() < 0.1:
-            engine.cancel(-1)
+        while company and rng.random() < 0.1:
+            engine.cancel(company.pop())
         batch = engine.step()
+        seen["paused"] += bool(batch) and any(s.step_end for s in engine.scheduler.admission.running)
         seen["batched"] += len({output.request for output in batch}) > 1
         for output in batch:
             outputs.get(output.request, []).append(output)
@@ -96,7 +99,8 @@ def play(rng, engine, cases, seen):
     ("model", "seeds"),
     [*((model, 8 if model in ("hybrid", "llama") else 2) for model in ARCHITECTURES), ("tiny_nvfp4", 2)],
 )
-def test_random_schedules_never_change_a_bit(request, tmp_path, model, seeds):
+def test_random_schedules_never_change_a_bit(request, tmp_path, monkeypatch, model, seeds):
+    monkeypatch.setattr(scheduler, "QUICK_PROMPTS", (0, 20))  # or a toy's prompts would all be too quick to pause
     folder, seen = request.getfixturevalue(model), Counter()
     cold = Engine(folder, EngineOptions(threads=1, cache_bytes=0, speculate="off"))
     memory, outcomes = Engine(folder, EngineOptions()).memory, set()
@@ -111,6 +115,7 @@ def test_random_schedules_never_change_a_bit(request, tmp_path, model, seeds):
                 max_model_len=LONGEST,
                 max_num_seqs=rng.choice([3, 16]),
                 step_tokens=rng.choice([5, 37, 64, 512]),
+                slice_seconds=rng.choice([1e-9, 1e-9, 0.1]) if life else 1e-9,
                 state_bytes=budget,
                 cache_bytes=int(one_sequence * (rng.choice([0.7, 3, 40]) if life else 40)),
                 cache_dir=tmp_path / str(seed) if life < 2 else None,
@@ -124,7 +129,7 @@ def test_random_schedules_never_change_a_bit(request, tmp_path, model, seeds):
             play(rng, engine, cases, seen)
             engine.close()
             outcomes |= oracle.outcomes if oracle else set()
-    assert set(+seen) == {"batched", "cached", "preempted", "looked ahead", "restored", "drafted"}
+    assert set(+seen) == {"batched", "cached", "preempted", "looked ahead", "restored", "drafted", "paused"}
     assert outcomes >= {(4, accepted) for accepted in range(5)}
 
 
@@ -133,7 +138,7 @@ def test_the_predictors_own_state_is_cached_and_restored_to_the_bit(request, mod
     folder = request.getfixturevalue(model)
 
     def guesses(engine, prompt):
-        predictor, seen = engine._runner.predictor, []
+        predictor, seen = engine.loaded.predictor, []
         logits = type(predictor).logits
         predictor.logits = lambda hidden, ids: seen.append(hidden.tobytes()) or logits(predictor, hidden, ids)
         cached = alone(engine, Request(0, prompt, Sampling(seed=0, max_tokens=9), hints=[70]))[0].start.cached_tokens
@@ -145,10 +150,11 @@ def test_the_predictors_own_state_is_cached_and_restored_to_the_bit(request, mod
     guesses(warm := Engine(folder, options), range(2, 100))  # another token follows the shared start
     assert guesses(Engine(folder, options), prompt) == guesses(warm, prompt) == (70, expected)
 
-    idle = Engine(folder, EngineOptions())  # a reply through which the predictor only lags behind
-    idle.speculation.drafters[-1].chances = lambda job: []
+    idle = Engine(folder, EngineOptions(speculate=2))  # a reply through which the predictor only lags behind
+    idle.drafters.append(LookupDrafter())
     reply = alone(idle, Request(0, prompt, Sampling(seed=0, max_tokens=45, ignore_eos=True)))
-    idle.speculation._length, longer = 2, [*prompt, *(output.id for output in reply), 9]
+    idle.drafters.pop()
+    longer = [*prompt, *(output.id for output in reply), 9]
     assert guesses(idle, longer) == (len(prompt) + 44, guesses(Engine(folder, EngineOptions(speculate=2)), longer)[1])
 
 

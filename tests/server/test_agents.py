@@ -87,10 +87,11 @@ def test_a_miss_says_why_in_the_response_and_the_log(api, chat):
 
     body["messages"][3]["content"] += " And more."
     edited = chat(**body)
-    token = common_length(first["prompt_token_ids"], edited["prompt_token_ids"])
-    message = f"message 3 differs from the cached conversation at token {token:,}"
+    exact = common_length(first["prompt_token_ids"], edited["prompt_token_ids"])
+    token = exact - exact % 64  # the message is longer than that
+    message = f"message 3 differs from the cached conversation at token {token:,} or later"
     assert edited["cache_miss"] == {"reason": "differs", "message": message, "token": token, "message_index": 3}
-    assert message in api.log.read_text()
+    assert f"{message} (exactly: at token {exact:,})" in api.log.read_text()
 
 
 def test_a_stream_ends_with_usage_and_timings(api):

@@ -84,7 +84,7 @@ def test_64_clients_a_third_of_them_leaving_lose_nothing(hybrid, tmp_path):
     assert (values["vllm:request_success_total"], values["vllm:request_generation_tokens_sum"]) == (42, 42 * 60)
     assert values["vllm:time_to_first_token_seconds_count"] == 64
     assert values["vllm:prompt_tokens_total"] == sum(map(len, prompts))
-    assert values["vllm:prefix_cache_hits_total"] >= 61 * 300
+    assert values["vllm:prefix_cache_hits_total"] >= 61 * 256  # the whole blocks of the 300 tokens that they share
     assert values["vllm:kv_cache_usage_perc"] == 0
 
 

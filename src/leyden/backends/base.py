@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
+from leyden.backends.sampling import Ints, SamplingBatch, TopLogprobs
 from leyden.checkpoint.formats import Floats, Weight
 
 PAGE_TOKENS = 64
@@ -45,6 +46,9 @@ class StateStore(Protocol):
 
     def discard(self, block: int) -> None:
         """Give a block's memory back. Its content becomes undefined."""
+
+    def clear(self) -> None:
+        """Discards every block."""
 
     def read(self, block: int) -> memoryview: ...
 
@@ -190,13 +194,17 @@ class Backend(Protocol):
         Neighbouring query heads share a KV head.
         """
 
-    def log_softmax(self, logits: Tensor) -> Tensor: ...
+    # From logits to tokens. Only ids and logprobs come back, so that logits need never leave a device.
 
-    def sample(self, logits: Tensor, row: int, temperature: float, top_k: int, top_p: float, key: int) -> int:
-        """A token drawn from softmax(logits / temperature), or -1 if no logit is finite.
+    def sample(self, logits: Tensor, settings: SamplingBatch) -> Ints:
+        """A token for each row, or -1 where no allowed logit is finite. `logits` is left as it is.
 
-        Temperature 0 takes the first of the best. Top-k (0 for all) applies first; then a token stays
-        if the tokens likelier than it hold less than top_p. Tokens that tie stay or go together.
+        In vLLM's order: bias, repetition penalty, other penalties, mask, min-p, top-k and top-p.
+        Temperature 0 takes the first of the best. Under top-p a token stays if the tokens likelier than it hold less
+        than top_p. Tokens that tie stay or go together.
         The winner has the highest probability / -log(1 - u), where a token's u in (0, 1) is output
-        `token + 1` of SplitMix64 started at `key`. So the noise depends on nothing but key and token.
+        `token + 1` of SplitMix64 started at the row's key. So the noise depends on nothing but key and token.
         """
+
+    def logprobs(self, logits: Tensor, tokens: Sequence[int], count: int) -> TopLogprobs:
+        """Of each row's token, and of its `count` likeliest. Ties go to the lower id. None is below LEAST_LOGPROB."""

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from leyden.backends.base import SMALL_STEP_TOKENS, Segment
 from leyden.backends.buffers import Buffers, anonymous
+from leyden.backends.host_sampling import edited, likeliest
+from leyden.backends.sampling import LEAST_LOGPROB, Ints, SamplingBatch, TopLogprobs
 from leyden.checkpoint.formats import Floats, Weight
 from leyden.errors import LeydenError
 
@@ -48,6 +50,9 @@ class HostStore:
         end = (block + 1) * self._size // mmap.PAGESIZE * mmap.PAGESIZE
         if begin < end:
             self._mapping.madvise(mmap.MADV_DONTNEED, begin, end - begin)
+
+    def clear(self) -> None:
+        self._mapping.madvise(mmap.MADV_DONTNEED)
 
 
 class HostBatch:
@@ -93,6 +98,34 @@ class HostOps(ABC):
     @abstractmethod
     def linear(self, x: Floats, w: Any) -> Floats: ...
 
+    @abstractmethod
+    def log_softmax(self, logits: Floats) -> Floats: ...
+
+    @abstractmethod
+    def draw(self, logits: Floats, temperature: float, top_k: int, top_p: float, key: int) -> int:
+        """The last part of `sample`, for one row of logits that has been edited."""
+
+    def sample(self, logits: Floats, settings: SamplingBatch) -> Ints:
+        draws = zip(
+            settings.temperature.tolist(), settings.top_k.tolist(), settings.top_p.tolist(), settings.keys.tolist(),
+            strict=True,
+        )  # fmt: skip
+        tokens = [self.draw(edited(logits[row], settings, row), *draw) for row, draw in enumerate(draws)]
+        return np.array(tokens, np.int32)
+
+    def logprobs(self, logits: Floats, tokens: Sequence[int], count: int) -> TopLogprobs:
+        count = min(count, logits.shape[1])
+        rows = len(logits)
+        found = TopLogprobs(
+            np.empty(rows, np.float32), np.empty((rows, count), np.int32), np.empty((rows, count), np.float32)
+        )
+        for row, token in enumerate(tokens):
+            values = np.fmax(self.log_softmax(logits[row : row + 1])[0], np.float32(LEAST_LOGPROB))
+            found.chosen[row] = values[token]
+            found.top_ids[row] = likeliest(values, count)
+            found.top_values[row] = values[found.top_ids[row]]
+        return found
+
     def batch(self, segments: Sequence[Segment]) -> HostBatch:
         return HostBatch(segments, self)
 
@@ -100,16 +133,21 @@ class HostOps(ABC):
         return layers()
 
     def commit(self, batch: HostBatch, counts: Sequence[int]) -> None:
-        segments, rows, row = [], list[int](), 0
-        for s, count in zip(batch.segments, counts, strict=True):
+        segments = []
+        accepted: list[int] = []  # counted among the tentative rows
+        first = 0
+        for segment, count in zip(batch.segments, counts, strict=True):
             if count:
-                segments.append(Segment(count, s.position + s.count - s.tentative, s.slot, s.pages))
-                rows += range(row, row + count)
-            row += s.tentative
-        if rows:
-            again, rows = self.batch(segments), batch.deferred_rows(rows)
-            for op, inputs, settings in batch.deferred:
-                op(*(self.take(x, rows) for x in inputs), *settings, again)
+                position = segment.position + segment.count - segment.tentative
+                segments.append(Segment(count, position, segment.slot, segment.pages))
+                accepted += range(first, first + count)
+            first += segment.tentative
+        if not accepted:
+            return
+        replay = self.batch(segments)
+        rows = batch.deferred_rows(accepted)
+        for op, inputs, settings in batch.deferred:
+            op(*(self.take(x, rows) for x in inputs), *settings, replay)
 
     def constant(self, values: Floats | Sequence[float]) -> Floats:
         return np.ascontiguousarray(values, np.float32)
@@ -139,6 +177,9 @@ class HostOps(ABC):
 
     def take(self, x: Floats, rows: Sequence[int]) -> Floats:
         y = self._output(len(rows), x.shape[1])
+        if isinstance(rows, range) and rows.step == 1:
+            y[:] = x[rows.start : rows.stop]
+            return y
         for to, row in enumerate(rows):  # np.take would first copy all of an x whose rows lie apart
             y[to] = x[row]
         return y
@@ -164,6 +205,9 @@ class HostOps(ABC):
     def shortlist(self, x: Floats, w: Weight, leading: int, others: Sequence[int]) -> Floats:
         y = self._output(len(x), len(w.data))
         y.fill(-np.inf)
-        for rows in (slice(leading), np.asarray(others, np.intp))[: 1 + bool(others)]:
+        listed: list[slice | NDArray[np.intp]] = [slice(leading)]
+        if others:
+            listed.append(np.asarray(others, np.intp))
+        for rows in listed:
             y[:, rows] = self.linear(x, self.matrix(w.rows(rows), exact=True))
         return y

@@ -183,8 +183,8 @@ class ReferenceBackend(HostOps):
         shifted = logits - logits.max(axis=-1, keepdims=True)
         return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
 
-    def sample(self, logits: Floats, row: int, temperature: float, top_k: int, top_p: float, key: int) -> int:
-        scores = np.where(np.isnan(logits[row]), -np.inf, logits[row]).astype(np.float64)
+    def draw(self, logits: Floats, temperature: float, top_k: int, top_p: float, key: int) -> int:
+        scores = np.where(np.isnan(logits), -np.inf, logits).astype(np.float64)
         if not np.isfinite(scores.max()):
             return -1
         if temperature == 0:

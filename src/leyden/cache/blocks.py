@@ -1,25 +1,20 @@
-"""Reference-counted blocks of state, under one budget of bytes."""
+"""Reference-counted blocks of state, under one budget of bytes. Only numbers are handled here, never content."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Protocol
 
-
-class BlockStore(Protocol):
-    def copy(self, source: int, target: int) -> None: ...
-
-    def discard(self, block: int) -> None: ...
-
-    def read(self, block: int) -> memoryview: ...
-
-    def write(self, block: int, data: memoryview) -> None: ...
+DISCARD = -1  # as the target of a move: the block's memory goes back to the system
 
 
 class Blocks:
-    """Hands out the blocks of one store. A model without this kind of state has blocks of no size."""
+    """Hands out the blocks of one store. A model without this kind of state has blocks of no size.
 
-    def __init__(self, block_bytes: int, store: BlockStore) -> None:
-        self.block_bytes, self.store = block_bytes, store
+    What has to happen to their content is noted as moves, for the next step to carry out before anything else.
+    """
+
+    def __init__(self, block_bytes: int) -> None:
+        self.block_bytes = block_bytes
+        self.moves: list[tuple[int, int]] = []  # (source, target), in order
         self._holders: dict[int, int] = {}
         self._free: list[int] = []
 
@@ -45,7 +40,7 @@ class Blocks:
         if self._holders[block] == 1:
             return block
         copy = self.new()
-        self.store.copy(block, copy)
+        self._move(block, copy)
         self.release([block])
         return copy
 
@@ -55,7 +50,15 @@ class Blocks:
             if not self._holders[block]:
                 del self._holders[block]
                 self._free.append(block)
-                self.store.discard(block)
+                self._move(block, DISCARD)
+
+    def take_moves(self) -> list[tuple[int, int]]:
+        moves, self.moves = self.moves, []
+        return moves
+
+    def _move(self, source: int, target: int) -> None:
+        if self.block_bytes:
+            self.moves.append((source, target))
 
 
 @dataclass(frozen=True)

@@ -3,72 +3,153 @@
 A point after N tokens is a file `N-DIGEST.state`, with its slot and its last pages, and one file
 `END-DIGEST.kv` for each earlier run of RUN_PAGES pages, which points share. A digest covers the
 weights, the arithmetic, the salt and the tokens up to there, so the tokens themselves are not stored.
+That of a guarded point covers its guard too, so that only a prompt which holds the guard finds it.
 """
 
 import hashlib
 import json
+import logging
 import time
 from collections.abc import Iterable, Sequence
-from pathlib import Path
+from dataclasses import dataclass
+from typing import Protocol
 
 from leyden.cache.blocks import Memory
 from leyden.cache.files import OVERHEAD, StateFiles
-from leyden.cache.keys import ID_BYTES
+from leyden.cache.keys import ID_BYTES, length_of
+from leyden.cache.matching import BLOCK_TOKENS, Query
 
 RUN_PAGES = 4
+log = logging.getLogger(__name__)
+
+
+class BlockContent(Protocol):
+    def read(self, block: int) -> memoryview: ...
+
+    def write(self, block: int, data: memoryview) -> None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Save:
+    salt: str
+    key: bytes  # the point's tokens, and then its guard
+    length: int
+    pages: Sequence[int]
+    slot: int
+    used: int  # nanoseconds since the epoch
+
+
+@dataclass(frozen=True, eq=False)
+class Restore:
+    """Moves the state in some pages and a slot on from `position`, to the first of the points that can be read."""
+
+    salt: str
+    key: bytes
+    position: int
+    points: Sequence[tuple[int, str]]  # the length and the file of each, longest first
+    pages: Sequence[int]
+    slot: int
+
+
+def _key_lengths(length: int) -> set[int]:
+    """How many tokens a point's digest may cover: its own, one more, or the rest of their block."""
+    return {length, length + 1, -(-length // BLOCK_TOKENS) * BLOCK_TOKENS}
 
 
 class DiskStore:
-    def __init__(self, folder: Path, limit: int, fingerprint: str, memory: Memory) -> None:
-        self._files, self._fingerprint, self._memory = StateFiles(folder, limit, fingerprint), fingerprint, memory
+    """`find` looks only at an index in memory. `save` and `restore` do the work, each on a thread of its own."""
 
-    def save_some(self, salt: str, key: bytes, pages: Sequence[int], slot: int, used: int) -> bool:
-        """Writes the next file that a point lacks. Returns whether there is no more to do for it."""
-        length, read_page = len(key) // ID_BYTES, self._memory.pages.store.read
-        runs, (point,) = self._runs(salt, key, length), self._names(salt, key, [length], "state")
-        if self._memory.size(len(pages), 1) + (len(runs) + 1) * OVERHEAD > self._files.limit:
-            return True
-        self._touch([*runs, point], used)
-        for n, name in enumerate(runs):
-            if name not in self._files:
-                run = pages[n * RUN_PAGES : (n + 1) * RUN_PAGES]
-                return not self._files.write(name, [read_page(page) for page in run], used)
-        if point not in self._files:
-            tail = [read_page(page) for page in pages[len(runs) * RUN_PAGES :]]
-            self._files.write(point, [*tail, self._memory.slots.store.read(slot)], used)
+    def __init__(
+        self, files: StateFiles, fingerprint: str, memory: Memory, pages: BlockContent, slots: BlockContent
+    ) -> None:
+        self._files = files
+        self._fingerprint = fingerprint
+        self._memory = memory  # only for the sizes of blocks
+        self._pages = pages
+        self._slots = slots
+        self._failing = False
+        self._lengths: set[int] = set()  # of the points on disk
+        self._lengths_at = -1  # as of this count of changes
+
+    def find(self, query: Query, position: int) -> list[tuple[int, str]]:
+        """The points within a prompt that lie past `position`, as `Restore` takes them."""
+        if self._lengths_at != self._files.changes:
+            self._lengths_at = self._files.changes
+            self._lengths = {int(name.partition("-")[0]) for name in self._files.names() if name.endswith(".state")}
+        candidates = [
+            (length, covered)
+            for length in self._lengths
+            if position < length <= query.limit
+            for covered in _key_lengths(length)
+            if covered <= length_of(query.key)
+        ]
+        digests = self._digests(query.salt, query.key, {covered for _, covered in candidates})
+        points = [(length, f"{length}-{digests[covered]}.state") for length, covered in candidates]
+        return sorted((point for point in points if point[1] in self._files), reverse=True)
+
+    def save(self, save: Save) -> bool:
+        """Writes the files that a point lacks. Returns False if that failed, and is worth another try."""
+        try:
+            self._write(save)
+        except OSError as error:
+            if not self._failing:
+                log.warning("State cannot be saved in %s for now: %s", self._files.folder, error.strerror)
+            self._failing = True
+            return False
+        self._failing = False
         return True
 
-    def restore(self, salt: str, key: bytes, position: int, pages: Sequence[int], slot: int) -> int:
-        """Loads the last whole point within `key` that lies past `position`, and returns where the state now stands.
+    def restore(self, restore: Restore) -> int:
+        """Returns where the state now stands.
 
-        A failure part-way leaves the state at `position` good: only checked pages of these same tokens are written.
+        A failure part-way leaves the old state good: only checked pages of these same tokens are written.
         """
-        stored = {int(name.partition("-")[0]) for name in self._files.names() if name.endswith(".state")}
-        lengths = sorted(length for length in stored if position < length <= len(key) // ID_BYTES)
-        for length, point in reversed(list(zip(lengths, self._names(salt, key, lengths, "state"), strict=True))):
-            if point in self._files and self._load(
-                [*self._runs(salt, key, length), point], position, length, pages, slot
-            ):
+        for length, point in restore.points:
+            if self._read(restore, length, [*self._runs(restore.salt, restore.key, length), point]):
                 return length
-        return position
+        return restore.position
 
-    def _load(self, names: Sequence[str], position: int, length: int, pages: Sequence[int], slot: int) -> bool:
-        memory, page_bytes = self._memory, self._memory.pages.block_bytes
-        own = position // memory.page_tokens  # the pages before it are shared, and already right
-        needed = list(enumerate(names))[own // RUN_PAGES :]
-        if not all(name in self._files for _, name in needed):
+    def _write(self, save: Save) -> None:
+        covered = length_of(save.key)
+        if covered not in _key_lengths(save.length):  # nothing would ever look for it
+            return
+        runs = self._runs(save.salt, save.key, save.length)
+        if self._memory.size(len(save.pages), 1) + (len(runs) + 1) * OVERHEAD > self._files.limit:
+            return
+        point = f"{save.length}-{self._digests(save.salt, save.key, [covered])[covered]}.state"
+        names = [*runs, point]
+        with self._files.locked():
+            self._touch(names, save.used)
+            for index, name in enumerate(names):
+                if name in self._files:
+                    continue
+                # Copied first: a sequence may be writing later positions of the last page, which would spoil the sum.
+                run = save.pages[index * RUN_PAGES : (index + 1) * RUN_PAGES]
+                payload: list[bytes | memoryview] = [bytes(self._pages.read(page)) for page in run]
+                if name == point:
+                    payload.append(self._slots.read(save.slot))
+                if not self._files.write(name, payload, save.used):
+                    return
+
+    def _read(self, restore: Restore, length: int, names: Sequence[str]) -> bool:
+        memory = self._memory
+        page_bytes = memory.pages.block_bytes
+        first_own = restore.position // memory.page_tokens  # the pages before it are shared, and already right
+        needed = range(first_own // RUN_PAGES, len(names))
+        if not all(names[index] in self._files for index in needed):
             return False
-        for n, name in needed:
-            indices = range(n * RUN_PAGES, min((n + 1) * RUN_PAGES, memory.pages_for(length)))
-            has_slot = n == len(names) - 1
-            if (data := self._files.read(name, memory.size(len(indices), has_slot))) is None:
+        for index in needed:
+            pages = range(index * RUN_PAGES, min((index + 1) * RUN_PAGES, memory.pages_for(length)))
+            has_slot = index == len(names) - 1
+            data = self._files.read(names[index], memory.size(len(pages), int(has_slot)))
+            if data is None:
                 return False
-            for index in indices:
-                if index >= own:
-                    memory.pages.store.write(pages[index], data[:page_bytes])
+            for page in pages:
+                if page >= first_own:
+                    self._pages.write(restore.pages[page], data[:page_bytes])
                 data = data[page_bytes:]
             if has_slot:
-                memory.slots.store.write(slot, data)
+                self._slots.write(restore.slot, data)
         self._touch(names, time.time_ns())
         return True
 
@@ -78,12 +159,16 @@ class DiskStore:
 
     def _runs(self, salt: str, key: bytes, length: int) -> list[str]:
         step = RUN_PAGES * self._memory.page_tokens
-        return self._names(salt, key, range(step, length + 1, step), "kv")
+        digests = self._digests(salt, key, range(step, length + 1, step))
+        return [f"{end}-{digest}.kv" for end, digest in digests.items()]
 
-    def _names(self, salt: str, key: bytes, lengths: Iterable[int], kind: str) -> list[str]:
-        digest, done, names = hashlib.sha256(json.dumps([self._fingerprint, salt]).encode()), 0, []
-        for length in lengths:
+    def _digests(self, salt: str, key: bytes, lengths: Iterable[int]) -> dict[int, str]:
+        """For those starts of `key`, shortest first."""
+        digest = hashlib.sha256(json.dumps([self._fingerprint, salt]).encode())
+        digests = {}
+        done = 0
+        for length in sorted(lengths):
             digest.update(key[done * ID_BYTES : length * ID_BYTES])
-            names.append(f"{length}-{digest.hexdigest()[:32]}.{kind}")
+            digests[length] = digest.hexdigest()[:32]
             done = length
-        return names
+        return digests

@@ -3,9 +3,11 @@
     "LEYDEN", the version (u16), the maker's digest (16 bytes), the name's digest (16 bytes),
     the payload, and the CRC-32 of all that (u32). Numbers are little-endian.
 
-A file's modification time is that of its last use, and the oldest go first.
+A file's modification time is that of its last use, and the oldest go first. Servers may share a folder: whoever
+adds a file holds a lock on the folder, and first looks at what the others have added.
 """
 
+import fcntl
 import hashlib
 import logging
 import os
@@ -15,18 +17,20 @@ import struct
 import tempfile
 import time
 import zlib
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from leyden.errors import LeydenError
 
 FORMAT_VERSION = 1
-_HEADER, _CHECKSUM = struct.Struct("<6sH16s16s"), struct.Struct("<I")
+_HEADER = struct.Struct("<6sH16s16s")
+_CHECKSUM = struct.Struct("<I")
 OVERHEAD = _HEADER.size + _CHECKSUM.size
 _NAME = re.compile(r"\d{1,10}-[0-9a-f]{32}\.(state|kv)")
 _PARTIAL = ".leyden-partial"
+_LOCK_SECONDS = 10  # another server holds the lock for as long as it takes to write one snapshot
 log = logging.getLogger(__name__)
 
 
@@ -42,34 +46,37 @@ class _File:
 
 
 class StateFiles:
-    """Only its own kinds of file are ever read or removed. After the start, no fault of the disk raises."""
+    """Only its own kinds of file are ever read or removed.
+
+    One thread may write while others read and look up: each change to the index is a single operation on a dict.
+    """
 
     def __init__(self, folder: Path, limit: int, maker: str) -> None:
-        self._folder, self.limit, self._maker = folder, limit, _digest(maker)
+        self.folder = folder
+        self.limit = limit
+        self._maker = _digest(maker)
         self._files: dict[str, _File] = {}
-        self._failing = False
+        self.changes = 0  # counts changes to the set of names
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            paths = list(folder.iterdir())
+            with suppress(TimeoutError), self.locked():  # on a timeout, the first save takes stock instead
+                self._make_room(0, used=time.time_ns() + 1)
         except OSError as error:
             raise LeydenError(f"{folder} cannot be the cache's folder: {error.strerror}.") from None
-        for path in paths:
-            with suppress(OSError):
-                self._adopt(path)
-        self._make_room(0, 1 << 63)
         if unusable := sum(not file.usable for file in self._files.values()):
             log.warning("%s: passing over %d files, damaged or from other weights or kernels", folder, unusable)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files and self._files[name].usable
+        file = self._files.get(name)
+        return file is not None and file.usable
 
-    def names(self) -> Iterable[str]:
-        return self._files
+    def names(self) -> list[str]:
+        return list(self._files)
 
     def read(self, name: str, size: int) -> memoryview | None:
         """The payload. A file that is not exactly right is removed."""
         try:
-            with (self._folder / name).open("rb") as file:
+            with (self.folder / name).open("rb") as file:
                 data = memoryview(file.read(size + OVERHEAD + 1))
             body = data[: -_CHECKSUM.size]
             if len(data) != size + OVERHEAD or data[len(body) :] != _CHECKSUM.pack(zlib.crc32(body)):
@@ -80,53 +87,72 @@ class StateFiles:
                 return body[_HEADER.size :]
         except OSError as error:
             fault = f"cannot be read ({error.strerror})"
-        log.warning("%s %s; its tokens will be computed again", self._folder / name, fault)
+        log.warning("%s %s; its tokens will be computed again", self.folder / name, fault)
         self._remove(name)
         return None
 
-    def write(self, name: str, payload: Sequence[memoryview], used: int) -> bool:
-        """The file appears whole or not at all. There is no fsync: the checksum catches a power cut."""
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other servers from adding files, and brings the index up to date with theirs."""
+        self.folder.mkdir(mode=0o700, exist_ok=True)  # it may be deleted at any time
+        descriptor = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            _lock(descriptor)
+            self._take_stock()
+            yield
+        finally:
+            os.close(descriptor)
+
+    def write(self, name: str, payload: Sequence[bytes | memoryview], used: int) -> bool:
+        """For the holder of the lock. Returns False if the folder is full of files that were used later.
+
+        The file appears whole or not at all. There is no fsync: the checksum catches a power cut.
+        """
         size = sum(map(len, payload)) + OVERHEAD
         if not self._make_room(size, used):
             return False
-        partial = None
+        descriptor, partial = tempfile.mkstemp(_PARTIAL, dir=self.folder)
         try:
-            self._folder.mkdir(mode=0o700, exist_ok=True)
-            descriptor, partial = tempfile.mkstemp(_PARTIAL, dir=self._folder)
             with os.fdopen(descriptor, "wb") as file:
                 checksum = 0
-                for part in (memoryview(self._header(name)), *payload):
+                for part in (self._header(name), *payload):
                     file.write(part)
                     checksum = zlib.crc32(part, checksum)
                 file.write(_CHECKSUM.pack(checksum))
             os.utime(partial, ns=(used, used))
-            Path(partial).replace(self._folder / name)
-        except OSError as error:
-            if not self._failing:
-                log.warning("State cannot be saved in %s: %s", self._folder, error.strerror)
-            self._failing = True
-            if partial:
-                with suppress(OSError):
-                    Path(partial).unlink()
-            return False
+            Path(partial).replace(self.folder / name)
+        finally:
+            Path(partial).unlink(missing_ok=True)
         self._files[name] = _File(size, used)
-        self._failing &= not name.endswith(".state")  # small files may still fit on a full disk
+        self.changes += 1
         return True
 
     def touch(self, name: str, used: int) -> None:
-        if (file := self._files.get(name)) and file.used < used:
+        file = self._files.get(name)
+        if file and file.used < used:
             file.used = used
             try:
-                os.utime(self._folder / name, ns=(used, used))
+                os.utime(self.folder / name, ns=(used, used))
             except OSError:
                 self._remove(name)
 
+    def _take_stock(self) -> None:
+        present = set(os.listdir(self.folder))  # noqa: PTH208  (a Path for each of many thousand names is slow)
+        known = set(self.names())
+        for name in known - present:
+            self._files.pop(name, None)
+        for name in present - known:
+            with suppress(OSError):
+                self._adopt(self.folder / name)
+        self.changes += 1
+
     def _adopt(self, path: Path) -> None:
         status = path.lstat()
-        if path.suffix == _PARTIAL:
+        if path.suffix == _PARTIAL:  # its writer died, or it would still hold the lock
             path.unlink()
         elif _NAME.fullmatch(path.name) and stat.S_ISREG(status.st_mode) and status.st_uid == os.getuid():
-            entry = self._files[path.name] = _File(status.st_size, min(status.st_mtime_ns, time.time_ns()), False)
+            entry = _File(status.st_size, min(status.st_mtime_ns, time.time_ns()), usable=False)
+            self._files[path.name] = entry
             with path.open("rb") as file:
                 entry.usable = file.read(_HEADER.size) == self._header(path.name)
 
@@ -134,20 +160,51 @@ class StateFiles:
         return _HEADER.pack(b"LEYDEN", FORMAT_VERSION, self._maker, _digest(name))
 
     def _make_room(self, size: int, used: int) -> bool:
-        """Only at the cost of files used before `used`."""
-        excess = size + sum(file.size for file in self._files.values()) - self.limit
+        """Only at the cost of files used before `used`. Among equals, a snapshot goes before the pages under it."""
+        files = self._files.copy()
+        excess = size + sum(file.size for file in files.values()) - self.limit
         if excess <= 0:
             return True
         victims = []
-        for name, file in sorted(self._files.items(), key=lambda item: (item[1].used, item[0].endswith(".kv"))):
-            if excess > 0 and file.used < used:
+        for name, file in sorted(files.items(), key=lambda item: (item[1].used, item[0].endswith(".kv"))):
+            if excess <= 0 or file.used >= used:
+                break
+            if not self._used_by_another(name, file):
                 victims.append(name)
                 excess -= file.size
-        for name in victims if excess <= 0 else []:
+        if excess > 0:
+            return False
+        for name in victims:
             self._remove(name)
-        return excess <= 0
+        return True
+
+    def _used_by_another(self, name: str, file: _File) -> bool:
+        """Whether another server has used the file since this one last looked."""
+        with suppress(OSError):
+            modified = (self.folder / name).stat().st_mtime_ns
+            if file.used < modified <= time.time_ns():
+                file.used = modified
+                return True
+        return False
 
     def _remove(self, name: str) -> None:
-        del self._files[name]
+        self._files.pop(name, None)
+        self.changes += 1
         with suppress(OSError):
-            (self._folder / name).unlink()
+            (self.folder / name).unlink()
+
+
+def _lock(folder: int) -> None:
+    """The lock ends with its descriptor, and so with a server that is killed."""
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while True:
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise TimeoutError(0, "another process keeps the folder locked") from None
+            time.sleep(0.01)
+        except OSError:  # a file system without locks: servers may then pass the limit by a snapshot each
+            return
+        else:
+            return

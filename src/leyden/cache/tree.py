@@ -23,6 +23,8 @@ class Node:
     children: dict[bytes, "Node"] = field(default_factory=dict)  # by first id
     pages: list[int] = field(default_factory=list)
     slot: int | None = None
+    guards: set[bytes] = field(default_factory=set)  # a prompt may resume here only if it goes on with one of these
+    text_ends: dict[int, bool] = field(default_factory=dict)  # where a prompt or reply ended: whether it was answered
     used: int = 0  # the cache's clock
     lost: int = 0  # the last position within it at which a resume point was given up
 
@@ -58,8 +60,13 @@ class Tree:
 
     def walk(self, salt: str, key: bytes) -> tuple[list[Node], int]:
         """The nodes that `key` enters, and how many of its ids are known. It may leave the last part-way."""
-        node, path = self._roots.get(salt), list[Node]()
-        while node and (node := node.children.get(key[node.end * ID_BYTES : (node.end + 1) * ID_BYTES])):
+        path: list[Node] = []
+        node = self._roots.get(salt)
+        while node is not None:
+            next_id = key[node.end * ID_BYTES : (node.end + 1) * ID_BYTES]
+            node = node.children.get(next_id)
+            if node is None:
+                break
             path.append(node)
             if not key.startswith(node.ids, node.start * ID_BYTES):
                 return path, node.start + shared_length(node.ids, memoryview(key)[node.start * ID_BYTES :])
@@ -74,7 +81,9 @@ class Tree:
         node = path[-1] if path else self._roots[salt]
         if known < node.end:
             node = self._split(node, known)
-        return node if known * ID_BYTES == len(key) else self._attach(Node(node, known, key[known * ID_BYTES :]))
+        if known * ID_BYTES == len(key):
+            return node
+        return self._attach(Node(node, known, key[known * ID_BYTES :]))
 
     def table(self, node: Node) -> list[int]:
         """The pages of a live node's whole path."""
@@ -100,24 +109,30 @@ class Tree:
         for step in revived:
             self._merge(step)
 
-    def drop_point(self, node: Node) -> None:
-        """Also lets go of the pages that led only here."""
+    def drop_point(self, node: Node, *, missed: bool = True) -> None:
+        """Also lets go of the pages that led only here. If it will be `missed`, the node remembers that it was lost."""
         assert node.slot is not None
         self._memory.slots.release([node.slot])
         del self.points[node]
         useless = self.leading_only_to(node)
-        node.slot, node.lost = None, node.end
+        node.slot = None
+        node.guards.clear()
+        if missed:
+            node.lost = node.end
         for step in useless:
             self._release(step.pages)
             step.pages = []
-        for loose in [*useless, useless[-1].parent] if useless else [node]:
+        changed = [*useless, useless[-1].parent] if useless else [node]
+        for loose in changed:
             self._merge(loose)
 
     def leading_only_to(self, point: Node) -> list[Node]:
         """The nodes whose pages are of no use without this resume point, deepest first."""
         nodes: list[Node] = []
         for node in point.upwards():
-            if node.live_children() > bool(nodes) or (nodes and node.slot is not None):
+            is_ancestor = node is not point
+            other_branches = node.live_children() - 1 if is_ancestor else node.live_children()
+            if other_branches or (is_ancestor and node.slot is not None):
                 break
             nodes.append(node)
         return nodes
@@ -126,7 +141,8 @@ class Tree:
         """Removes a node that is not live and has no children."""
         parent = leaf.parent
         assert parent
-        del parent.children[leaf.ids[:ID_BYTES]], self.nodes[leaf]
+        del parent.children[leaf.ids[:ID_BYTES]]
+        del self.nodes[leaf]
         if parent in self._salts and not parent.children:
             del self._roots[self._salts.pop(parent)]
         self._merge(parent)
@@ -139,15 +155,23 @@ class Tree:
 
     def _split(self, node: Node, position: int) -> Node:
         """Gives a node's tokens before `position` to a new parent, which it returns."""
-        cut, first_page = (position - node.start) * ID_BYTES, node.start // self._memory.page_tokens
+        cut = (position - node.start) * ID_BYTES
+        first_page = node.start // self._memory.page_tokens
         upper = self._attach(Node(node.parent, node.start, node.ids[:cut], used=node.used))
         pages = node.pages
         upper.pages = self._hold(pages[: self._memory.pages_for(position) - first_page])
         node.pages = self._hold(pages[position // self._memory.page_tokens - first_page :])
         self._release(pages)
         if node.lost <= position:
-            upper.lost, node.lost = node.lost, 0
-        node.parent, node.start, node.ids = upper, position, node.ids[cut:]
+            upper.lost = node.lost
+            node.lost = 0
+        elif not self._memory.recurrent and not pages:  # every token was a place to resume
+            upper.lost = position
+        upper.text_ends = {end: answered for end, answered in node.text_ends.items() if end <= position}
+        node.text_ends = {end: answered for end, answered in node.text_ends.items() if end > position}
+        node.parent = upper
+        node.start = position
+        node.ids = node.ids[cut:]
         self._attach(node)
         return upper
 
@@ -159,7 +183,10 @@ class Tree:
         whole_pages = child.start // self._memory.page_tokens - node.start // self._memory.page_tokens
         self._release(node.pages[whole_pages:])
         child.pages = node.pages[:whole_pages] + child.pages
-        child.parent, child.start, child.ids = node.parent, node.start, node.ids + child.ids
+        child.parent = node.parent
+        child.start = node.start
+        child.ids = node.ids + child.ids
+        child.text_ends |= node.text_ends
         child.lost = child.lost or node.lost
         del self.nodes[node]
         self._attach(child)

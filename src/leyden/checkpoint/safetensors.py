@@ -29,6 +29,7 @@ class StoredTensor:
     dtype: str
     shape: tuple[int, ...]
     data: NDArray[np.uint8]  # flat, and at any alignment
+    mapping: bytes | mmap.mmap | None = None  # of the whole file, if `data` lies in it
 
 
 def matrices_in(name: str, shape: Sequence[int]) -> int:
@@ -79,7 +80,7 @@ def map_file(path: Path) -> dict[str, StoredTensor]:
         raise CheckpointError(f"{path} is cut short at {len(mapping):,} of {needed:,} bytes; download it again.")
     data = np.frombuffer(mapping, np.uint8, offset=start)
     return {
-        name: StoredTensor(name, path, header[name]["dtype"], tuple(header[name]["shape"]), data[begin:end])
+        name: StoredTensor(name, path, header[name]["dtype"], tuple(header[name]["shape"]), data[begin:end], mapping)
         for begin, end, name in extents
     }
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from leyden.checkpoint.config import Config
 from leyden.checkpoint.files import opened, parse_object, read_text
@@ -17,6 +18,7 @@ from leyden.checkpoint.formats import NVFP4_BLOCK, PLAIN, Floats, Format, Weight
 from leyden.checkpoint.gguf.discovery import gguf_file
 from leyden.checkpoint.gguf.model import SCALE, Gguf
 from leyden.checkpoint.safetensors import StoredTensor, map_file, matrices_in, weight_files
+from leyden.checkpoint.watch import FileWatch
 from leyden.errors import CheckpointError
 
 _SAMPLES = 32  # pages of each file that its fingerprint reads
@@ -81,6 +83,7 @@ class Weights:
         else:
             self.files = weight_files(path)
             self._tensors = _map_safetensors(self.files)
+        self.watch = FileWatch(self.files)  # from before any tensor is read
         self._used: dict[str, StoredTensor] = {}
         self.mapped_bytes = sum(tensor.data.size for tensor in self._tensors.values())
 
@@ -103,6 +106,12 @@ class Weights:
 
     def __len__(self) -> int:
         return sum(matrices_in(name, tensor.shape) for name, tensor in self._tensors.items())
+
+    @property
+    def mappings(self) -> dict[Path, NDArray[np.uint8]]:
+        """Each file's bytes, as the tensors see them."""
+        mapped = {tensor.file: tensor.mapping for tensor in self._tensors.values() if tensor.mapping is not None}
+        return {path: np.frombuffer(mapping, np.uint8) for path, mapping in mapped.items()}
 
     @property
     def used_bytes(self) -> int:

@@ -25,6 +25,7 @@ def _phase(engine: Engine, ops: MeteredBackend, ceilings: dict[str, float], toke
 
     works, seconds, end = defaultdict[str, Work](Work), 0.0, engine.load().computed_tokens + tokens
     while engine.busy and engine.load().computed_tokens < end:
+        ops.start_account()
         began = time.perf_counter()
         outputs = engine.step()
         seconds += time.perf_counter() - began

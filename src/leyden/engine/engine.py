@@ -1,153 +1,283 @@
-"""The step loop: plan a flat batch of tokens, run the model, sample where a sequence has caught up."""
+"""The step loop: plan, run, apply. And what happens when one of those does not reach its end."""
 
+import logging
+import secrets
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from leyden.backends.base import PAGE_TOKENS, Backend, Segment
+from leyden.backends.base import PAGE_TOKENS, Backend
 from leyden.cache.blocks import Blocks, Memory
 from leyden.cache.disk import DiskStore
+from leyden.cache.files import StateFiles
 from leyden.cache.prefix import PrefixCache
 from leyden.checkpoint.defaults import GenerationDefaults
-from leyden.engine.grammars import Grammars
-from leyden.engine.job import Job
+from leyden.checkpoint.tokenizer import TokenizerSource, read_named_tokens
+from leyden.engine.drafting.speculation import Speculation, default_drafters
+from leyden.engine.execution.executor import Executor
 from leyden.engine.loading import LoadedModel
-from leyden.engine.scheduler import Scheduler, Sequence
-from leyden.engine.speculation import Speculation
-from leyden.engine.types import EngineOptions, Failure, Load, LookAhead, Output, Request
+from leyden.engine.plan import Plan
+from leyden.engine.sampling.grammars import Grammars
+from leyden.engine.scheduling.scheduler import Scheduler, failure_of
+from leyden.engine.scheduling.states import StateManager
+from leyden.engine.scheduling.transfers import DiskSchedule
+from leyden.engine.sequences import RequestSequence, end_ids
+from leyden.engine.types import EngineOptions, Failure, Load, LookAhead, Output, Request, Token, Totals
+from leyden.engine.watch import WeightsWatch
+from leyden.errors import LeydenError
 
-# What a prompt may add to a step of running replies, and a look-ahead's step: (seconds, least tokens).
-# Timing decides only how tokens are grouped into steps, which never changes a result.
-BESIDE_REPLIES = (0.5, 16)
-LOOK_AHEAD = (0.25, 8)
+_POLL_SECONDS = 0.002  # while only other threads have work
+_MOST_FAILURES_IN_A_ROW = 3
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Transcript:
+    """A request and its outputs so far. It is only ever appended to, and all else can be made again from it."""
+
+    request: Request
+    outputs: list[Output] = field(default_factory=list)
+    returned: int = 0  # how many of them `step` has returned
+
+    @property
+    def ended(self) -> bool:
+        return bool(self.outputs) and (isinstance(last := self.outputs[-1], Failure) or last.finish is not None)
 
 
 class Engine:
-    """For one thread at a time."""
+    """For one thread at a time.
+
+    An exception, such as the KeyboardInterrupt of Ctrl-C, can come at any line. So each call first notes what it is
+    about to change, and the next call trusts nothing that an unfinished one may have touched. If the work of a step was
+    cut short, its sequences start again. If anything else was, the cache is emptied and all sequences start again.
+    Either way they go on with the same bits.
+    """
 
     def __init__(self, folder: Path, options: EngineOptions, ops: Backend | None = None) -> None:
+        self._folder = folder
+        self._options = options
         self._defaults = GenerationDefaults.read(folder)
-        self._runner = runner = LoadedModel(folder, options, ops)
-        self.info = runner.info
-        pages = Blocks(runner.model.layout.page_bytes, runner.state.pages)
-        slots = Blocks(runner.model.layout.slot_bytes, runner.state.slots)
-        self.memory = memory = Memory(pages, slots, runner.state_bytes, PAGE_TOKENS)
-        disk = None
+        self.loaded = LoadedModel(folder, options, ops)
+        self._watch = WeightsWatch(self.loaded.weights)
+        self.info = self.loaded.info
+        self.drafters = default_drafters(has_predictor=self.loaded.predictor is not None)
+        self.failure: str | None = None  # why it answers nothing more
+        self._grammars = Grammars(TokenizerSource(folder), self.info.vocab_size)
+        self._fingerprint = self.loaded.fingerprint()
+        self._files = None
         if options.cache_dir:
-            disk = DiskStore(options.cache_dir, options.cache_dir_bytes, runner.fingerprint(), memory)
-        self.cache = PrefixCache(memory, runner.cache_bytes, disk)
-        self._scheduler = Scheduler(memory, self.cache, options.max_num_seqs)
-        self.speculation = Speculation(runner, self._scheduler, options.drafts)
-        self._step_tokens = options.step_tokens
-        self._jobs: dict[Sequence, Job] = {}
-        self._grammars = Grammars(folder, self.info.vocab_size)
-        self._seconds_a_token = 1.0
-        self._computed_tokens = self._look_ahead_tokens = 0
+            self._files = StateFiles(options.cache_dir, options.cache_dir_bytes, self._fingerprint)
+        self._totals = Totals()
+        self._transcripts: dict[int, Transcript] = {}
+        self._start_afresh()
+        self._unfinished = False  # a call began, and has not ended
+        self._running: Plan | None = None  # what the executor was given by that call, until its result is back
+        self._failures_in_a_row = 0
 
     @property
     def busy(self) -> bool:
         """Whether `step` has anything to do: for a request, the disk or a look-ahead."""
-        return bool(self._jobs or self.cache.unsaved or self._scheduler.running or self._scheduler.look_aheads)
+        return self._unfinished or bool(self._transcripts) or self.scheduler.busy
 
     def load(self) -> Load:
-        scheduler = self._scheduler
-        running = sum(sequence in self._jobs for sequence in scheduler.running)
+        scheduler = self.scheduler
         return Load(
-            running=running,
-            looking_ahead=len(scheduler.look_aheads) + len(scheduler.running) - running,
-            running_share=scheduler.held_bytes() / self.memory.budget,
-            cache_bytes=self.cache.tree.used_bytes,
-            preemptions=scheduler.preemptions,
-            computed_tokens=self._computed_tokens,
-            look_ahead_tokens=self._look_ahead_tokens,
-            drafts=self.speculation.drafts,
-            draft_tokens=self.speculation.draft_tokens,
-            accepted_tokens=self.speculation.accepted_tokens,
-            kernel_seconds=self._runner.ops.kernel_seconds(),
+            **vars(self._totals),
+            running=len(scheduler.admission.running),
+            looking_ahead=len(scheduler.look_aheads),
+            running_share=scheduler.states.held_bytes / self.memory.budget,
+            cache_bytes=scheduler.states.cache.tree.used_bytes,
+            kernel_seconds=self.loaded.ops.kernel_seconds(),
+            failure=self.failure,
         )
 
-    def submit(self, request: Request) -> None:
+    def prepare_grammars(self) -> None:
+        """Does now what would otherwise hold up every reply when the first grammar comes."""
+        end_of_turn = self._grammars.tokenizer.control_ids.get(read_named_tokens(self._folder).get("eos_token", ""))
+        stop_ids = frozenset(() if end_of_turn is None else (end_of_turn,))
+        self._grammars.index_vocabulary(end_ids(stop_ids, self._defaults, self.info.vocab_size))
+
+    def submit(self, request: Request) -> Transcript:
+        """Its id must not be that of another which is under way."""
         self.info.check(request.prompt, request.sampling)
-        job = Job(request, self._defaults, self.info, self._grammars)
-        self._jobs[sequence := job.sequence] = job
-        self._scheduler.add(sequence)
+        if request.sampling.seed is None:  # chosen once, so that a reply which starts again goes on as it would have
+            request = replace(request, sampling=replace(request.sampling, seed=secrets.randbits(64)))
+        transcript = Transcript(request)
+        with self._call():
+            self._weights_changed()  # a change while the engine was idle need not cost this request
+        with self._call():
+            self._transcripts[request.id] = transcript
+            self._schedule(transcript)
+        return transcript
 
     def look_ahead(self, guess: LookAhead) -> None:
-        self._scheduler.look_ahead(guess.salt, [p for p in guess.prompts if 0 < len(p) < self.info.max_model_len])
+        prompts = [prompt for prompt in guess.prompts if 0 < len(prompt) < self.info.max_model_len]
+        with self._call():
+            if not self.failure:
+                self.scheduler.look_aheads.add(LookAhead(prompts, guess.salt))
 
     def cancel(self, request: int) -> None:
         """Harmless if the request has already ended."""
-        for sequence in [sequence for sequence, job in self._jobs.items() if job.id == request]:
-            self._end(sequence)
-
-    def close(self) -> None:
-        """Ends all work, and saves what is not yet on disk."""
-        for sequence in list(self._scheduler.running):
-            self._scheduler.remove(sequence)
-        while self.cache.unsaved:
-            self.cache.save_some()
+        with self._call():
+            self._transcripts.pop(request, None)
+            self.scheduler.cancel(request)
 
     def step(self) -> list[Output]:
-        """One bounded piece of work. Requests come first, then saving, then looking ahead."""
-        if self._jobs:
-            return self._run(self._scheduler.plan(self._step_tokens, self._tokens_within(*BESIDE_REPLIES)))
-        if self.cache.unsaved:
-            self.cache.save_some()
-        elif plan := self._scheduler.plan_look_ahead(self._tokens_within(*LOOK_AHEAD)):
-            self._look_ahead_tokens += plan[0][1]
-            self._run(plan)
-        return []
+        """One bounded piece of work. An error in it becomes the Failure of the requests that are to blame."""
+        with self._call():
+            self._step()
+            self._failures_in_a_row = 0
+        return self._new_outputs()
 
     def warm(self) -> bool:
         """Maps a little more of the weights in, for an engine with nothing to do. Returns whether there was any."""
-        return next(self._runner.warming, False)
+        return not self.failure and next(self.loaded.warming, False)
 
-    def _tokens_within(self, seconds: float, least: int) -> int:
-        return min(self._step_tokens, max(least, int(seconds / self._seconds_a_token)))
+    def close(self) -> None:
+        """Ends all work, and saves what is not yet on disk."""
+        for request in list(self._transcripts):
+            self.cancel(request)
+        with self._call():
+            self.scheduler.look_aheads.clear()
+            if self._disk_schedule:
+                self._disk_schedule.retry_now()
+        while self.busy:
+            self.step()
 
-    def _run(self, plan: list[tuple[Sequence, int]]) -> list[Output]:
-        runner, jobs = self._runner, self._jobs
-        replies = [jobs[sequence] for sequence, _ in plan if sequence.wanted == 1]
-        drafts = self.speculation.propose(replies, alone=len(replies) == len(plan))
-        began = time.monotonic()
-        tokens: list[int] = []
-        segments, spans, rows = [], {}, dict[Sequence, range]()
-        for sequence, count in plan:
-            guessed = drafts.get(sequence, [])
-            segments.append(
-                Segment(count + len(guessed), sequence.computed, sequence.slot, sequence.pages, len(guessed))
-            )
-            spans[sequence] = span = range(len(tokens), len(tokens) + count)
-            if count == sequence.wanted:
-                rows[sequence] = range(span[-1], span.stop + len(guessed))
-            tokens += sequence.tokens[sequence.computed : sequence.computed + count] + guessed
-        batch = runner.ops.batch(segments)
-        hidden = runner.forward(tokens, batch)
-        logits = runner.logits(hidden, [row for some in rows.values() for row in some])
-        if len(tokens) >= LOOK_AHEAD[1]:
-            self._seconds_a_token = max(time.monotonic() - began, 1e-6) / len(tokens)
-        for sequence, span in spans.items():
-            if job := jobs.get(sequence):
-                job.started = job.started or began
-                job.score(runner, hidden, span)
+    def _step(self) -> None:
+        plan = self._running = self.scheduler.plan()
+        result = self.executor.run(plan)
+        if self._weights_changed():
+            return
+        self._running = None
+        self._record(self.scheduler.apply(result))
+        if plan.work is None and self.scheduler.busy:
+            time.sleep(_POLL_SECONDS)
 
-        outputs, row = dict[Sequence, list[Output]](), 0
-        for sequence, some in rows.items():
-            outputs[sequence] = jobs[sequence].verify(runner.ops, logits, row, drafts.get(sequence, []))
-            row += len(some)
-        # The last token that was drawn has not been computed; those before it were drafts.
-        accepted = {sequence: len(some) - 1 for sequence, some in outputs.items()}
-        runner.ops.commit(batch, [accepted.get(sequence, 0) for sequence, _ in plan])
-        self.speculation.learn(accepted, time.monotonic() - began)
-        kept = {sequence: range(span.start, span.stop + accepted.get(sequence, 0)) for sequence, span in spans.items()}
-        self.speculation.observe(hidden, kept)
-        for sequence, span in kept.items():
-            self._computed_tokens += len(span)
-            self._scheduler.advance(sequence, len(span))
-        for sequence, (*_, last) in outputs.items():
-            if isinstance(last, Failure) or last.finish:
-                self._end(sequence, keep=not isinstance(last, Failure) or last.requests_fault)
-        return [output for some in outputs.values() for output in some]
+    def _record(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            self._transcripts[output.request].outputs.append(output)
 
-    def _end(self, sequence: Sequence, keep: bool = True) -> None:
-        del self._jobs[sequence]
-        self._scheduler.remove(sequence, keep)
+    def _new_outputs(self) -> list[Output]:
+        outputs = []
+        for request, transcript in list(self._transcripts.items()):
+            if transcript.returned < len(transcript.outputs):
+                outputs += transcript.outputs[transcript.returned :]
+                if transcript.ended:
+                    del self._transcripts[request]
+                transcript.returned = len(transcript.outputs)
+        return outputs
+
+    def _schedule(self, transcript: Transcript) -> None:
+        """From where its outputs have got to."""
+        request = transcript.request
+        if self.failure:
+            transcript.outputs.append(Failure(request.id, self.failure))
+            return
+        try:
+            ends = end_ids(request.stop_ids, self._defaults, self.info.vocab_size)
+            grammar = self._grammars.compiled(request.grammar, ends) if request.grammar else None
+            given = [output for output in transcript.outputs if isinstance(output, Token)]
+            sequence = RequestSequence(request, self._defaults, self.info, grammar, given)
+        except Exception as error:
+            transcript.outputs.append(failure_of(request.id, error))
+        else:
+            self.scheduler.add(sequence)
+
+    def _under_way(self) -> Iterator[Transcript]:
+        return (transcript for transcript in self._transcripts.values() if not transcript.ended)
+
+    # After a call that did not end
+
+    @contextmanager
+    def _call(self) -> Iterator[None]:
+        """An error is dealt with at once. An interrupt passes through, and is dealt with by the next call."""
+        if self._unfinished:
+            self._recover(None)
+        self._unfinished = True
+        try:
+            yield
+        except Exception as error:
+            self._recover(error)
+        self._unfinished = False
+
+    def _recover(self, error: Exception | None) -> None:
+        """From that error, or with None from an interrupt. If this is itself cut short, the next try does more."""
+        plan, self._running = self._running, None
+        if self._weights_changed():
+            return
+        if plan and (plan.work or not error) and self.executor.upkeep_done is plan:
+            if error:
+                log.warning("A step failed: %r", error)
+            self._record(self.scheduler.abort(error))
+            return
+        if error:
+            log.error("The engine's state is in doubt, and will be computed again", exc_info=error)
+            self._failures_in_a_row += 1
+            placing = self.scheduler.admission.placing
+            for transcript in self._under_way():
+                to_blame = placing is not None and placing.request is transcript.request
+                if to_blame or self._failures_in_a_row >= _MOST_FAILURES_IN_A_ROW:
+                    transcript.outputs.append(failure_of(transcript.request.id, error))
+        self._restart()
+
+    def _restart(self) -> None:
+        self.executor.transfers.stop()
+        self.loaded.state.pages.clear()
+        self.loaded.state.slots.clear()
+        self._start_afresh()
+        for transcript in self._under_way():
+            self._schedule(transcript)
+
+    def _start_afresh(self) -> None:
+        """With no sequence and an empty cache."""
+        loaded = self.loaded
+        options = self._options
+        layout = loaded.model.layout
+        self.memory = Memory(Blocks(layout.page_bytes), Blocks(layout.slot_bytes), loaded.state_bytes, PAGE_TOKENS)
+        cache = PrefixCache(self.memory, loaded.cache_bytes, saving=self._files is not None)
+        disk = self._disk_schedule = None
+        if self._files:
+            disk = DiskStore(self._files, self._fingerprint, self.memory, loaded.state.pages, loaded.state.slots)
+            self._disk_schedule = DiskSchedule(disk, self.memory, cache)
+        self.executor = Executor(loaded, options.slice_seconds, disk)
+        self.scheduler = Scheduler(
+            StateManager(self.memory, cache, self._disk_schedule),
+            Speculation(self.drafters, options.drafts),
+            self._totals,
+            options.max_num_seqs,
+            options.step_tokens,
+        )
+
+    # When the weights change
+
+    def _weights_changed(self) -> bool:
+        """If they may have, nothing that has been computed is kept, and the requests under way fail."""
+        file = None if self.failure else self._watch.changed()
+        if file is None:
+            return False
+        self._running = None
+        self._files = None  # saved state is keyed by samples of the weights, which may be as they were
+        message = f"{file.name} was changed while the model was in use"
+        for transcript in self._under_way():
+            transcript.outputs.append(Failure(transcript.request.id, f"{message}."))
+        self._restart()
+        if reloaded := self._load_again():
+            log.warning("%s, and has been loaded again. No more state will be saved to disk.", message)
+            self.loaded = reloaded
+            self._start_afresh()
+            self._watch = WeightsWatch(reloaded.weights)  # last, so that an interrupt before it leads here again
+        else:
+            self.failure = f"{message}; start Leyden again once the file is complete."
+            log.error(self.failure)
+        return True
+
+    def _load_again(self) -> LoadedModel | None:
+        """Only if the files seem to be the same, as when a backup has put their times back."""
+        try:
+            reloaded = LoadedModel(self._folder, self._options, self.loaded.ops)
+            return reloaded if reloaded.fingerprint() == self._fingerprint else None
+        except LeydenError:
+            return None

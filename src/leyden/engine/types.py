@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from leyden.cache.prefix import Miss
+from leyden.cache.matching import Miss
 from leyden.errors import EngineError, LeydenError, RequestError, too_long
 
 MAX_TOP_LOGPROBS = 20
@@ -65,7 +65,8 @@ class Sampling:
 def _check_range(name: str, value: float, whole: bool, least: float, most: float) -> None:
     if not (isinstance(value, int if whole else int | float) and least <= value <= most):
         span = f"from {least} " + ("up" if most == math.inf else f"to {most}")
-        raise RequestError(f"{name} must be a {'whole ' * whole}number {span}, not {value!r}.", name)
+        kind = "whole number" if whole else "number"
+        raise RequestError(f"{name} must be a {kind} {span}, not {value!r}.", name)
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,8 @@ class Request:
     scored: bool = False  # report the prompt's logprobs too, for which all of it is computed
     thinking_end: int | None = None  # the reply starts inside thinking, which this token closes
     grammar: str | None = None  # llguidance's, for what follows the thinking
+    boundaries: Sequence[int] = ()  # of the chat template, in order: places that a reply may tell of
+    group: int | None = None  # requests of one group came in one call, and share its place in the queue
 
 
 @dataclass(frozen=True)
@@ -143,7 +146,8 @@ class EngineOptions:
     kernels: str | None = None  # a tier, or "reference"; by default LEYDEN_KERNELS, or else the fastest
     kv_cache_dtype: str = "float16"  # or int8
     max_num_seqs: int = 16
-    step_tokens: int = 1024
+    step_tokens: int = 1024  # the most rows of prompts in a step
+    slice_seconds: float = 0.1  # a step of prompts pauses at its first chance after about this long
     state_bytes: int | None = None  # for running sequences and the cache; by default, what the machine has left
     cache_bytes: int | None = None  # by default half of that; 0 turns the cache off
     cache_dir: Path | None = None
@@ -157,24 +161,33 @@ class EngineOptions:
     @property
     def drafts(self) -> int | None:
         """None where the engine is to choose."""
-        return None if self.speculate == "auto" else 0 if self.speculate == "off" else int(self.speculate)
+        if self.speculate == "auto":
+            return None
+        return 0 if self.speculate == "off" else int(self.speculate)
 
 
-@dataclass(frozen=True)
-class Load:
-    """What the engine is doing now, and has done since it started."""
+@dataclass
+class Totals:
+    """What the engine has done since it started."""
 
-    running: int = 0
-    looking_ahead: int = 0
-    running_share: float = 0.0  # of the budget for state
-    cache_bytes: int = 0
     preemptions: int = 0
     computed_tokens: int = 0
     look_ahead_tokens: int = 0
     drafts: int = 0  # runs of draft tokens
     draft_tokens: int = 0
     accepted_tokens: int = 0
+
+
+@dataclass
+class Load(Totals):
+    """And what it is doing now."""
+
+    running: int = 0
+    looking_ahead: int = 0
+    running_share: float = 0.0  # of the budget for state
+    cache_bytes: int = 0
     kernel_seconds: float = 0.0
+    failure: str | None = None  # why it answers nothing until it is restarted
 
 
 @dataclass(frozen=True)
@@ -195,7 +208,10 @@ class EngineInfo:
         self.check_ids(sampling.stop_token_ids, "stop_token_ids")
 
     def check_ids(self, ids: Collection[int], param: str) -> None:
+        if not ids:
+            return
+        # A client's ids may be of any size, and so are compared as Python's integers.
         values: Any = np.asarray(ids) if isinstance(ids, array) else np.array(list(ids), object)
-        for token in (values.min(), values.max()) if ids else ():
+        for token in (values.min(), values.max()):
             if not 0 <= token < self.vocab_size:
                 raise RequestError(f"{param}: token id {token} is outside the vocabulary of {self.vocab_size}.", param)

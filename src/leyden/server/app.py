@@ -74,8 +74,8 @@ def create_app(served: ServedModel, access: Access) -> ASGIApp:
 
     @app.get("/health")
     async def health() -> Response:
-        if served.engine.failure:
-            raise HTTPException(503, served.engine.failure)
+        if failure := served.engine.failure or served.engine.load.failure:
+            raise HTTPException(503, failure)
         return Response()
 
     @app.get("/version")

@@ -23,7 +23,7 @@ KEEP_ALIVE_SECONDS = 2
 log = logging.getLogger(__name__)
 _MISSES = {
     "first_seen": "first seen",
-    "differs": "{subject} differs from the cached conversation at token {token:,}",
+    "differs": "{subject} differs from the cached conversation at token {token:,} or later",
     "evicted": "evicted: the state at token {token:,} did not stay within the cache's size",
     "not_kept": "no state was kept at token {token:,}",
     "disabled": "the prefix cache is off",
@@ -105,10 +105,11 @@ class Generation:
         self._scored = scored
         self._with_logprobs = sampling.logprobs is not None
         ending = Ending(fields.stop, fields.include_stop_str_in_output, sampling.min_tokens)
+        group = next(served.request_ids)
         for prompt in prompts:
             served.engine.info.check(prompt.ids, sampling)
             for number in range(fields.n):
-                request = prompt.request(next(served.request_ids), sampling, number, scored)
+                request = prompt.request(next(served.request_ids), sampling, number, scored, group)
                 reply = Reply(served.prompter.tokenizer, prompt, ending)
                 self.choices.append(Choice(len(self.choices), prompt, request, reply))
 
@@ -285,4 +286,6 @@ def _summary(choice: Choice) -> str:
     )
     if choice.miss:
         summary += f"; cache: {choice.miss['message']}"
+    if start.miss and start.miss.reason == "differs":  # only here: in a reply it would give other prompts away
+        summary += f" (exactly: at token {start.miss.exact_token:,})"
     return summary

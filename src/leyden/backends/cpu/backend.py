@@ -138,5 +138,5 @@ class CpuBackend(HostOps):
         self._cpu.log_softmax(logits, y := self._output(*logits.shape))
         return y
 
-    def sample(self, logits: Floats, row: int, temperature: float, top_k: int, top_p: float, key: int) -> int:
-        return self._cpu.sample(logits[row], temperature, top_k, top_p, key)
+    def draw(self, logits: Floats, temperature: float, top_k: int, top_p: float, key: int) -> int:
+        return self._cpu.sample(logits, temperature, top_k, top_p, key)

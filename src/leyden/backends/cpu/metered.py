@@ -44,7 +44,8 @@ class _Logged:
 
     def __init__(self, cpu: _kernels.Cpu) -> None:
         self._cpu = cpu
-        self.calls: list[tuple[str, tuple[Any, ...]]] = []
+        self.segments: Sequence[Segment] = ()  # of the latest batch
+        self.calls: list[tuple[str, tuple[Any, ...], Sequence[Segment]]] = []
 
     def __getattr__(self, name: str) -> Any:
         kernel = getattr(self._cpu, name)
@@ -52,7 +53,8 @@ class _Logged:
         def logged(*arguments: Any) -> None:
             kernel(*arguments)
             # Shapes only: to keep a large step's arrays would take gigabytes.
-            self.calls.append((name, arguments if len(arguments[0]) <= 16 else tuple(map(_hollow, arguments))))
+            kept = arguments if len(arguments[0]) <= 16 else tuple(map(_hollow, arguments))
+            self.calls.append((name, kept, self.segments))
 
         setattr(self, name, kernel if name in ("sample", "together", "seconds", "scale_rows") else logged)
         return getattr(self, name)
@@ -62,7 +64,6 @@ class MeteredBackend(CpuBackend):
     def __init__(self, threads: int, tier: str | None = None) -> None:
         super().__init__(threads, tier)
         self._weights: dict[object, tuple[Sequence[Weight], str]] = {}
-        self._segments: Sequence[Segment] = ()
         self._bare: _kernels.Cpu = self._cpu
         self._cpu: Any = _Logged(self._bare)
 
@@ -84,20 +85,24 @@ class MeteredBackend(CpuBackend):
         return experts
 
     def batch(self, segments: Sequence[Segment]) -> Any:
-        self._segments = segments
-        self._cpu.calls.clear()
-        self._bare.itemise()
+        self._cpu.segments = segments
         return super().batch(segments)
 
+    def start_account(self) -> None:
+        self._cpu.calls.clear()
+        self._bare.itemise()
+
     def account(self, work: defaultdict[str, Work]) -> None:
-        """Adds the last step to `work`."""
-        for (name, arguments), seconds in zip(self._cpu.calls, self._bare.itemise(), strict=True):
-            name, read, macs, arithmetic = self._describe(name, arguments)
+        """Adds the kernels that have run since `start_account` to `work`."""
+        for call, seconds in zip(self._cpu.calls, self._bare.itemise(), strict=True):
+            name, read, macs, arithmetic = self._describe(*call)
             old = work[name]
             work[name] = Work(old.seconds + seconds, old.bytes + read, old.macs + macs, arithmetic)
 
-    def _describe(self, name: str, arguments: tuple[Any, ...]) -> tuple[str, int, int, str]:
-        x, segments = arguments[0], self._segments
+    def _describe(
+        self, name: str, arguments: tuple[Any, ...], segments: Sequence[Segment]
+    ) -> tuple[str, int, int, str]:
+        x = arguments[0]
         read, macs, arithmetic = 0, 0, "float32"
         if name in ("linear", "moe"):
             weights, arithmetic = self._weights[arguments[1]]

@@ -37,10 +37,13 @@ class Prompt:
     grammar: str | None = None  # for what follows the thinking
     variables: dict[str, Any] = field(default_factory=dict)  # that the template was given
     starts: Sequence[int] = ()  # of the pieces between control tokens
+    boundaries: Sequence[int] = ()  # the places within it that the cache may tell of
     thinking_start: int | None = None  # the token that opens the thinking, if the prompt leaves that to the model
     call_form: CallForm = XML
 
-    def request(self, id: int, sampling: Sampling, choice: int = 0, scored: bool = False) -> Request:
+    def request(
+        self, id: int, sampling: Sampling, choice: int = 0, scored: bool = False, group: int | None = None
+    ) -> Request:
         budget = sampling.thinking_token_budget
         if self.thinking and self.thinking_end is None and (self.grammar or budget is not None):
             raise RequestError(f"A budget or a grammar needs {THINK_END} to be one token, and in this model it is not.")
@@ -49,6 +52,7 @@ class Prompt:
         return Request(
             id, self.ids, sampling, self.stop_ids, self.salt, self.hints,
             choice=choice, scored=scored, thinking_end=self.thinking_end, grammar=self.grammar,
+            boundaries=self.boundaries, group=group,
         )  # fmt: skip
 
 
@@ -112,6 +116,7 @@ class Prompter:
             grammar=reply_grammar(conversation, thinking, traits.call_form),
             variables=variables,
             starts=starts,
+            boundaries=self._boundaries(pieces, starts),
             call_form=traits.call_form,
         )
 
@@ -140,6 +145,19 @@ class Prompter:
         piece = bisect_right(prompt.starts, position) - 1
         index = bisect_left(last_pieces, piece)
         return index if index < len(last_pieces) else None
+
+    def _boundaries(self, pieces: Sequence[Piece], starts: Sequence[int]) -> list[int]:
+        """Just after each control token, and where the template's own text after the end of a turn ends.
+
+        Not just before one: a client could put it after each guess at a digit, and see which guess got that far.
+        """
+        boundaries = []
+        for index, piece in enumerate(pieces):
+            if piece.control:
+                boundaries.append(starts[index] + 1)
+            if piece.control == self._end_of_turn and piece.text.isspace() and index + 1 < len(pieces):
+                boundaries.append(starts[index + 1])
+        return boundaries
 
     def _variables(self, conversation: Conversation) -> dict[str, Any]:
         """What the template is given."""

@@ -115,7 +115,7 @@ class Gguf:
     def _stored(self, name: str) -> StoredTensor:
         part, extent = self._found[name]
         data = np.frombuffer(part.buffer, np.uint8, extent.bytes, extent.start)
-        return StoredTensor(name, part.path, extent.type, extent.shape, data)
+        return StoredTensor(name, part.path, extent.type, extent.shape, data, part.buffer)
 
     def _restored(self, name: str, tensor: StoredTensor) -> StoredTensor:
         if name.endswith(".A_log"):

@@ -11,6 +11,8 @@ from leyden.engine.process.messages import Cancel
 from leyden.engine.types import LookAhead, Output, Request
 from leyden.errors import LeydenError
 
+_IDLE_SECONDS = 0.5  # after which the engine is asked again, since a failed write to the disk falls due by itself
+
 
 def _serve(engine: Engine, server: Channel) -> None:
     """Takes every waiting message before each step, and uses idle time to warm up."""
@@ -31,7 +33,7 @@ def _serve(engine: Engine, server: Channel) -> None:
         elif engine.busy:
             report(engine.step())
         elif not engine.warm():
-            server.poll(timeout=None)
+            server.poll(timeout=_IDLE_SECONDS)
 
 
 def main() -> None:
@@ -44,6 +46,7 @@ def main() -> None:
         folder, options = server.receive()
         try:
             engine = Engine(folder, options)
+            engine.prepare_grammars()
         except LeydenError as error:
             server.send(error)
             return

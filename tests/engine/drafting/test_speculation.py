@@ -1,13 +1,16 @@
 import random
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from leyden import LLM, LeydenError, Sampling
+from leyden.backends.base import LOGIT_ROWS
 from leyden.cache.keys import pack
-from leyden.engine.costs import StepCosts, best_count
-from leyden.engine.drafters import longest_match
+from leyden.engine.drafting.costs import StepCosts, best_count
+from leyden.engine.drafting.lookup import longest_match
+from leyden.engine.drafting.speculation import MOST_DRAFT_ROWS
 from leyden.engine.engine import Engine
 from leyden.engine.types import EngineOptions, Request
 from tests.engine.test_one_answer import alone
@@ -36,8 +39,9 @@ def test_the_choice_of_length_nears_the_best_on_a_noisy_machine_that_slows_down(
 def test_auto_gives_up_on_a_predictor_that_is_never_right(hybrid, monkeypatch):
     monkeypatch.setattr(StepCosts, "add", lambda self, n, _, add=StepCosts.add: add(self, n, 1 + 0.35 * n))
     engine = Engine(hybrid, EngineOptions())
-    del engine.speculation.drafters[:-1]
-    engine.speculation.drafters[-1].draft = lambda wishes: {job: [5] * count for job, count in wishes.items()}
+    del engine.drafters[:-1]
+    only_fives = np.where(np.arange(engine.info.vocab_size) == 5, 0, -np.inf).astype(np.float32)
+    engine.loaded.predictor.logits = lambda hidden, seen: np.tile(only_fives, (len(hidden), 1))
     alone(engine, Request(0, [9], Sampling(seed=0, max_tokens=600, ignore_eos=True, logit_bias={5: -100})))
     assert 3 < engine.load().draft_tokens < 30
 
@@ -47,6 +51,20 @@ def test_forced_tokens_are_drafts_that_are_all_accepted(llama):
     outputs = alone(engine, Request(0, [5], Sampling(), grammar=f'start: "{text}"'))
     assert (len(outputs), engine.load().drafts) == (27, 3)
     assert engine.load().draft_tokens == engine.load().accepted_tokens == sum(o.drafted for o in outputs) == 23
+
+
+@pytest.mark.parametrize("speculate", ["auto", 64])
+def test_a_step_is_bounded_in_rows_and_in_logits_however_much_is_forced(llama, speculate):
+    engine, text = Engine(llama, EngineOptions(speculate=speculate)), "forced " * 150
+    model, rows, logit_rows = engine.loaded.model, [], []
+    model.embed = lambda tokens, embed=model.embed: rows.append(len(tokens)) or embed(tokens)
+    model.logits = lambda hidden, logits=model.logits: logit_rows.append(len(hidden)) or logits(hidden)
+    replies = [engine.submit(Request(n, [5], Sampling(logprobs=1), grammar=f'start: "{text}"')) for n in range(8)]
+    while engine.busy:
+        engine.step()
+    assert {len(reply.outputs) for reply in replies} == {len(text) + 1}
+    assert 8 < max(rows) <= 8 + MOST_DRAFT_ROWS
+    assert max(logit_rows) <= LOGIT_ROWS
 
 
 def test_shared_noise_lets_drafts_be_accepted_where_sampling_is_a_matter_of_chance(parrot):

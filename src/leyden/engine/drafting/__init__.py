@@ -1,0 +1,1 @@
+"""Which tokens are guessed ahead of the model, and how many."""

@@ -1,0 +1,79 @@
+"""Sources of draft tokens. A draft is only ever compared with the token that the model picks, so it may be anything."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from leyden.engine.sequences import RequestSequence
+from leyden.engine.types import MAX_DRAFTS
+
+
+class Drafter(ABC):
+    @abstractmethod
+    def chances(self, reply: RequestSequence) -> list[float]:
+        """For each draft that it could give: how likely that one and all before it are to be accepted."""
+
+    def learn(self, drafted: int, accepted: int) -> None:  # noqa: B027
+        """How one of its drafts fared."""
+
+
+class FreeDrafter(Drafter):
+    """One that needs no model, and so drafts while the step is being planned."""
+
+    @abstractmethod
+    def draft(self, reply: RequestSequence, count: int) -> list[int]:
+        """Up to that many tokens."""
+
+
+@dataclass
+class HitRate:
+    """A share of hits, mostly recent ones, which starts from a guess."""
+
+    guess: float
+    hits: float = 0
+    tries: float = 0
+
+    @property
+    def value(self) -> float:
+        weight_of_guess = 3
+        return (self.hits + weight_of_guess * self.guess) / (self.tries + weight_of_guess)
+
+    def fade(self, factor: float) -> None:
+        self.hits *= factor
+        self.tries *= factor
+
+    def add(self, hit: bool) -> None:
+        self.fade(0.97)
+        self.hits += hit
+        self.tries += 1
+
+
+class ForcedDrafter(FreeDrafter):
+    """What a grammar leaves no choice about."""
+
+    def chances(self, reply: RequestSequence) -> list[float]:
+        return [1.0] * len(reply.constraint.forced(MAX_DRAFTS))
+
+    def draft(self, reply: RequestSequence, count: int) -> list[int]:
+        return reply.constraint.forced(count)
+
+
+class PredictorDrafter(Drafter):
+    """Keeps the record of the checkpoint's own predictor. Its drafts take a step of their own in the executor."""
+
+    _MOST_DRAFTS = 7
+
+    def __init__(self) -> None:
+        self._rate = HitRate(0.75)
+
+    def chances(self, reply: RequestSequence) -> list[float]:
+        return [self._rate.value**depth for depth in range(1, self._MOST_DRAFTS + 1)]
+
+    def learn(self, drafted: int, accepted: int) -> None:
+        for _ in range(accepted):
+            self._rate.add(hit=True)
+        if accepted < drafted:  # what follows the first miss says nothing
+            self._rate.add(hit=False)
+
+    def forget_a_little(self) -> None:
+        """Once a step, so that after a bad run it is tried again."""
+        self._rate.fade(0.995)
