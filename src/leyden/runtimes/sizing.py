@@ -1,6 +1,6 @@
 """From a model's name and a user's options to the inputs of `fit`: the device, the runtime and the drafter."""
 
-from leyden.backends.machine import default_threads, memory_limit
+from leyden.backends import machine
 from leyden.errors import CheckpointError, LeydenError
 from leyden.hub.locate import Reference
 from leyden.models import architecture
@@ -16,7 +16,7 @@ def require_room(model: str, context: int | None, speculate: str, narrow_kv: boo
     reference = Reference.of(model)
     architecture(reference.config)  # refuses a model that the engine does not run
     demand = Demand(context=context, narrow_kv=narrow_kv, mtp=speculate.lower() not in ("off", "0"))
-    require_fit(model, *reference.described, devices.cpu(memory_limit()), demand)
+    require_fit(model, *reference.described, devices.cpu(machine.memory_limit()), demand)
 
 
 def _leyden_runs(model: Reference) -> bool:
@@ -46,11 +46,9 @@ def runtime_and_gpu(
 
 def measured_cpu() -> Device:
     """This machine, with the read bandwidth that it has now."""
-    from leyden.backends.cpu.metered import (
-        MeteredBackend,
-    )  # a server, which needs only `require_room`, loads no kernels
+    from leyden.backends.cpu.metered import MeteredBackend  # here, so that `require_room` loads no kernels
 
-    return devices.cpu(memory_limit(), MeteredBackend(default_threads()).ceilings()["read"])
+    return devices.cpu(machine.memory_limit(), MeteredBackend(machine.default_threads()).ceilings()["read"])
 
 
 def drafter_bytes(name: str, model: Reference, speculate: str | None) -> int | None:
