@@ -3,8 +3,7 @@
 import logging
 import secrets
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -29,7 +28,7 @@ from leyden.engine.watch import WeightsWatch
 from leyden.errors import LeydenError
 
 _POLL_SECONDS = 0.002  # while only other threads have work
-_MOST_FAILURES_IN_A_ROW = 3
+_MOST_FAILURES_IN_A_ROW = 3  # that are no one request's, with no output between them; then all requests fail
 log = logging.getLogger(__name__)
 
 
@@ -105,30 +104,22 @@ class Engine:
         if request.sampling.seed is None:  # chosen once, so that a reply which starts again goes on as it would have
             request = replace(request, sampling=replace(request.sampling, seed=secrets.randbits(64)))
         transcript = Transcript(request)
-        with self._call():
-            self._weights_changed()  # a change while the engine was idle need not cost this request
-        with self._call():
-            self._transcripts[request.id] = transcript
-            self._schedule(transcript)
+        self._attempt(self._weights_changed)  # a change while the engine was idle need not cost this request
+        self._attempt(lambda: self._add(transcript))
         return transcript
 
     def look_ahead(self, guess: LookAhead) -> None:
         prompts = [prompt for prompt in guess.prompts if 0 < len(prompt) < self.info.max_model_len]
-        with self._call():
-            if not self.failure:
-                self.scheduler.look_aheads.add(LookAhead(prompts, guess.salt))
+        if not self.failure:
+            self._attempt(lambda: self.scheduler.look_aheads.add(LookAhead(prompts, guess.salt)))
 
     def cancel(self, request: int) -> None:
         """Harmless if the request has already ended."""
-        with self._call():
-            self._transcripts.pop(request, None)
-            self.scheduler.cancel(request)
+        self._attempt(lambda: self._remove(request))
 
     def step(self) -> list[Output]:
         """One bounded piece of work. An error in it becomes the Failure of the requests that are to blame."""
-        with self._call():
-            self._step()
-            self._failures_in_a_row = 0
+        self._attempt(self._step)
         return self._new_outputs()
 
     def warm(self) -> bool:
@@ -139,10 +130,9 @@ class Engine:
         """Ends all work, and saves what is not yet on disk."""
         for request in list(self._transcripts):
             self.cancel(request)
-        with self._call():
-            self.scheduler.look_aheads.clear()
-            if self._disk_schedule:
-                self._disk_schedule.retry_now()
+        self._attempt(lambda: self.scheduler.look_aheads.clear())
+        if self._disk_schedule:
+            self._disk_schedule.retry_now()
         while self.busy:
             self.step()
 
@@ -156,9 +146,18 @@ class Engine:
         if plan.work is None and self.scheduler.busy:
             time.sleep(_POLL_SECONDS)
 
+    def _add(self, transcript: Transcript) -> None:
+        self._transcripts[transcript.request.id] = transcript
+        self._schedule(transcript)
+
+    def _remove(self, request: int) -> None:
+        self._transcripts.pop(request, None)
+        self.scheduler.cancel(request)
+
     def _record(self, outputs: list[Output]) -> None:
         for output in outputs:
             self._transcripts[output.request].outputs.append(output)
+            self._failures_in_a_row = 0
 
     def _new_outputs(self) -> list[Output]:
         outputs = []
@@ -191,14 +190,13 @@ class Engine:
 
     # After a call that did not end
 
-    @contextmanager
-    def _call(self) -> Iterator[None]:
+    def _attempt(self, change: Callable[[], object]) -> None:
         """An error is dealt with at once. An interrupt passes through, and is dealt with by the next call."""
         if self._unfinished:
             self._recover(None)
         self._unfinished = True
         try:
-            yield
+            change()
         except Exception as error:
             self._recover(error)
         self._unfinished = False

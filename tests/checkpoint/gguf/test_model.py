@@ -20,7 +20,7 @@ from leyden.checkpoint.weights import Weights, read_config
 from leyden.engine.loading import LoadedModel
 from leyden.engine.types import EngineOptions
 from leyden.models import memory
-from leyden.runtimes.choice import Wishes, choose
+from leyden.runtimes.choice import HostingOptions, choose
 from tests.checkpoint import ggufs
 from tests.checkpoint.test_loading import LFS, refusal
 from tests.conftest import ARCHITECTURES, DRAFTING
@@ -124,11 +124,11 @@ def test_fit_and_up_take_a_gguf_for_leyden_if_it_can_read_it(hybrid, file, tmp_p
     state = found["kv_bytes"] + found["recurrent_bytes"] + found["drafter_bytes"]
     assert (found["runtime"], state) == ("leyden", memory.sequence_bytes(runner.model.layout, 130))
     assert found["weights_bytes"] == runner.weights.mapped_bytes
-    assert choose(Wishes(str(tmp_path), dry=True)).recipe.name == "leyden/cpu"
+    assert choose(HostingOptions(str(tmp_path), dry=True)).recipe.name == "leyden/cpu"
 
     metadata, tensors = converted(hybrid)
     other = ggufs.write(tmp_path / "iq.gguf", metadata, tensors | IQ4_XS)
-    choice = choose(Wishes(str(other), dry=True))
+    choice = choose(HostingOptions(str(other), dry=True))
     assert choice.recipe.name == "llama.cpp/cpu"
     assert any("IQ4_XS" in reason for reason in choice.reasons)
     theirs = json.loads(invoke("fit", other, "--context", 130, "--json").stdout)
