@@ -99,9 +99,9 @@ LEYDEN_INLINE U load_words(const uint8_t* data, const At& at) {
 
 struct BlockInputs {
   static constexpr int kUnits = kLanes < 8 ? 8 / kLanes : 1, kBlocks = kUnits * kLanes, kColumns = 32 * kBlocks;
-  static constexpr int kRunSteps = 96 / kBlocks, kSlabColumns = 0;
-  static constexpr int kTileRows = 3, kTileTokens = kRegisters == 32 ? 4 : 3;
-  static constexpr int kDirectTokens = 6;
+  static constexpr int kRunSteps = kBlocksInRun / kBlocks, kSlabColumns = 0;
+  static constexpr int kTileRows = kBlockTiling.rows, kTileTokens = kBlockTiling.tokens;
+  static constexpr int kDirectTokens = kBlockTiling.direct_tokens;
   using Sums = F;
 
   struct X {

@@ -32,9 +32,9 @@ LEYDEN_INLINE void for_steps(const float* x, int64_t width, int64_t step, int64_
 // Float weights and inputs. Of every 2 * kLanes columns, the even ones are a unit and the odd ones
 // the next, because that is how narrow floats widen most cheaply.
 struct FloatDot {
-  static constexpr int kUnits = 2, kColumns = 2 * kLanes, kRunSteps = 64, kSlabColumns = 4608;
-  static constexpr int kTileRows = kRegisters == 32 ? 4 : 3, kTileTokens = kRegisters == 32 ? 6 : 4;
-  static constexpr int kDirectTokens = 4;
+  static constexpr int kUnits = 2, kColumns = 2 * kLanes, kRunSteps = kFloatRunSteps, kSlabColumns = kLongestSlab;
+  static constexpr int kTileRows = kFloatTiling.rows, kTileTokens = kFloatTiling.tokens;
+  static constexpr int kDirectTokens = kFloatTiling.direct_tokens;
   using W = F;
   using X = F;
   using Sums = F;
@@ -67,9 +67,9 @@ LEYDEN_INLINE U to_shorts(F even, F odd, F factor) {
 // With Dealt, a step's two units take groups of 8 columns in turn, as bytes widen most cheaply.
 template <bool Dealt>
 struct ShortDot {
-  static constexpr int kUnits = 2, kColumns = 4 * kLanes, kRunSteps = 64, kSlabColumns = 4608;
-  static constexpr int kTileRows = kRegisters == 32 ? 4 : 3, kTileTokens = kRegisters == 32 ? 6 : 3;
-  static constexpr int kDirectTokens = 6;
+  static constexpr int kUnits = 2, kColumns = 4 * kLanes, kRunSteps = kShortRunSteps, kSlabColumns = kLongestSlab;
+  static constexpr int kTileRows = kShortTiling.rows, kTileTokens = kShortTiling.tokens;
+  static constexpr int kDirectTokens = kShortTiling.direct_tokens;
   using W = U;
   using X = U;
   using Sums = U;
@@ -127,9 +127,9 @@ struct ShortDot {
 // 4-bit weights against 8-bit inputs. A lane holds one block of 16 columns, summed and weighed exactly
 // in integers. The inputs are rounded with a scale of their own for each block of each token.
 struct ByteUnits {
-  static constexpr int kUnits = 1, kColumns = 16 * kLanes, kRunSteps = kLanes == 16 ? 12 : 32, kSlabColumns = 4608;
-  static constexpr int kTileRows = kRegisters / 8, kTileTokens = 3;
-  static constexpr int kDirectTokens = 6;
+  static constexpr int kUnits = 1, kColumns = 16 * kLanes, kRunSteps = kByteRunSteps, kSlabColumns = kLongestSlab;
+  static constexpr int kTileRows = kByteTiling.rows, kTileTokens = kByteTiling.tokens;
+  static constexpr int kDirectTokens = kByteTiling.direct_tokens;
   using Sums = F;
 
   // Byte b of vector v is the block's column (v / 2) * 8 + 2 * b + v % 2, as the nibbles fall.

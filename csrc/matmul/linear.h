@@ -23,9 +23,6 @@ Rows<typename Dot::X> encode_rows(Pool& pool, In x) {
   return out;
 }
 
-constexpr int64_t kStreamBytes = 256 << 10;
-constexpr int64_t kMostPasses = 2;  // over a band, decoding it afresh, before a panel pays
-
 // How many rows make one task: a panel's worth, or enough of a stream to hide its start.
 template <class Fmt>
 int64_t band_rows(const Matrix& m, int64_t tokens, int64_t most) {

@@ -28,8 +28,6 @@ LEYDEN_INLINE void prefetch(const void* base, int64_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0, Level);
 }
 
-constexpr int kStreams = 4, kNear = 512, kFar = 3072;
-
 // One row in the publisher's layout.
 template <class Fmt>
 struct MappedRow {
@@ -97,8 +95,8 @@ void multiply_direct(const Band& band, const Token* tokens, int64_t count) {
         F* sum = sums;
         for (int64_t r = 0; r < streams; ++r) {
           LEYDEN_UNROLL for (int at = 0; at < Fmt::kBytes; at += 64) {
-            prefetch(data, r * apart + at + kNear);
-            prefetch<kSecondLevel>(data, r * apart + at + kFar);
+            prefetch(data, r * apart + at + kNearPrefetchBytes);
+            prefetch<kSecondLevel>(data, r * apart + at + kFarPrefetchBytes);
           }
           typename Dot::W w[Dot::kUnits];
           Fmt::decode(data + r * apart, nullptr, w);
@@ -125,8 +123,6 @@ void multiply_direct(const Band& band, const Token* tokens, int64_t count) {
       for (int t = 0; t < T && whole < band.rows; ++t) stream_rows<Fmt, 1, 1>(band, whole, band.rows, tokens + t);
   });
 }
-
-constexpr int64_t kPanelBytes = 256 << 10;  // stays in a core's second-level cache, and a run of inputs in the first
 
 // Fetches the same range of N arrays a little at a time, between tiles.
 template <int N>

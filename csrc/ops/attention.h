@@ -2,11 +2,6 @@
 // places. Each span is attended to afresh, and the spans' results are merged in order, so it makes
 // no difference which thread took a span or which other queries went with it.
 
-constexpr int64_t kSpan = 4 * kPageTokens;
-constexpr int kQueryTile = kRegisters == 32 ? 12 : 6;
-constexpr int64_t kQueriesPerTask = 48;
-constexpr int64_t kMostSplitBytes = 128 << 20;
-
 // Rounds to nearest, and saturates: a cached value is always finite.
 inline uint16_t to_f16(float x) {
   const auto sign = static_cast<uint16_t>(std::bit_cast<uint32_t>(x) >> 16 & 0x8000);

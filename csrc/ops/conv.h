@@ -2,11 +2,10 @@
 // current token. A sequence's state is its last inputs, oldest first, as [tap - 1][channel].
 
 inline void conv(Pool& pool, In x, In taps, const float* bias, Out states, Segments segments, Out y) {
-  constexpr int64_t kChannels = 1024;  // to a task
-  const int64_t blocks = ceil_div(x.width, kChannels), kept = taps.count - 1;
+  const int64_t blocks = ceil_div(x.width, kConvChannelsPerTask), kept = taps.count - 1;
   pool.run(std::ssize(segments) * blocks, [&](int64_t task) {
     const Segment& segment = segments[task / blocks];
-    const int64_t begin = task % blocks * kChannels, end = std::min(x.width, begin + kChannels);
+    const int64_t begin = task % blocks * kConvChannelsPerTask, end = std::min(x.width, begin + kConvChannelsPerTask);
     const auto state = [&](int64_t i) { return states[segment.slot] + i * x.width; };
     const auto input = [&](int64_t t) -> const float* { return t < 0 ? state(kept + t) : x[segment.row + t]; };
 

@@ -69,7 +69,8 @@ inline void delta(Pool& pool, const Delta& in, Out y) {
     }
     int64_t channel = head * head_dim;
     const int64_t end = channel + head_dim;
-    for (; channel + 2 * kLanes <= end; channel += 2 * kLanes) delta_strip<2, true>(in, segment, key_at, channel, 0, steps, y);
+    for (; channel + kDeltaStripVectors * kLanes <= end; channel += kDeltaStripVectors * kLanes)
+      delta_strip<kDeltaStripVectors, true>(in, segment, key_at, channel, 0, steps, y);
     for (; channel < end; channel += kLanes)
       delta_strip<1, false>(in, segment, key_at, channel, std::min<int64_t>(kLanes, end - channel), steps, y);
   });

@@ -5,8 +5,8 @@ inline void log_softmax(Pool& pool, In logits, Out y) {
     const int64_t count = logits.width;
     const float top = row_max(logits[row], count);
     double sum = 0;  // in pieces: a float sum of a whole vocabulary would drop the unlikely tokens
-    for (int64_t i = 0; i < count; i += 256)
-      sum += exponentiate(logits[row] + i, std::min<int64_t>(256, count - i), top, 1, y[row] + i);
+    for (int64_t i = 0; i < count; i += kFloatSumTerms)
+      sum += exponentiate(logits[row] + i, std::min<int64_t>(kFloatSumTerms, count - i), top, 1, y[row] + i);
     const auto shift = static_cast<float>(std::log(sum));
     for (int64_t i = 0; i < count; i += kLanes)
       store(y[row] + i, count - i, load(logits[row] + i, count - i) - top - shift);
@@ -20,8 +20,6 @@ LEYDEN_INLINE double noise(uint64_t key, uint64_t token) {
   z = (z ^ z >> 27) * 0x94D049BB133111EB;
   return (static_cast<double>(static_cast<int64_t>((z ^ z >> 31) >> 12)) + 0.5) * 0x1p-52;
 }
-
-constexpr int64_t kSamplePiece = 8192;  // of a vocabulary, for one task
 
 // body(begin, end) for each piece, in order. Their size is fixed, so no result depends on the threads.
 template <class Body>
@@ -59,9 +57,9 @@ inline int64_t race(Pool& pool, const float* weights, int64_t count, float floor
 inline double mass_above(Pool& pool, const float* weights, int64_t count, float floor) {
   const auto masses = over_pieces(pool, count, [&](int64_t first, int64_t end) {
     double mass = 0;
-    for (int64_t begin = first; begin < end; begin += 256) {
+    for (int64_t begin = first; begin < end; begin += kFloatSumTerms) {
       F sum = {};
-      for (int64_t i = begin; i < std::min(end, begin + 256); i += kLanes) {
+      for (int64_t i = begin; i < std::min(end, begin + kFloatSumTerms); i += kLanes) {
         const F w = load(weights + i, end - i);
         sum += w > floor ? w : F{};
       }

@@ -60,8 +60,8 @@ inline void scan(Pool& pool, const Scan& in, Out y) {
     }
     int64_t channel = head * head_dim;
     const int64_t end = channel + head_dim;
-    for (; channel + 4 * kLanes <= end; channel += 4 * kLanes)
-      scan_strip<4, true>(in, segment, head, channel, 0, steps, decays, y);
+    for (; channel + kScanStripVectors * kLanes <= end; channel += kScanStripVectors * kLanes)
+      scan_strip<kScanStripVectors, true>(in, segment, head, channel, 0, steps, decays, y);
     for (; channel < end; channel += kLanes)
       scan_strip<1, false>(in, segment, head, channel, std::min<int64_t>(kLanes, end - channel), steps, decays, y);
   });

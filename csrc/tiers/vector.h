@@ -124,7 +124,7 @@ inline float exponentiate(const float* x, int64_t count, float top, float factor
 // Calls body(row) for every row, in tasks large enough to be worth handing to a thread.
 template <class Body>
 void for_rows(Pool& pool, int64_t rows, int64_t width, const Body& body) {
-  const int64_t each = ceil_div(8192, std::max<int64_t>(width, 1));
+  const int64_t each = ceil_div(kValuesPerTask, std::max<int64_t>(width, 1));
   pool.run(ceil_div(rows, each), [&](int64_t task) {
     for (int64_t row = task * each; row < std::min(rows, (task + 1) * each); ++row) body(row);
   });
