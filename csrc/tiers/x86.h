@@ -13,6 +13,17 @@
 #include <simde/x86/f16c.h>
 #include <simde/x86/fma.h>
 
+// SIMDe rounds the product and then the sum. The instructions round once, and the tests pin their bits.
+template <class V>
+__attribute__((no_sanitize("address", "undefined"))) V fused_multiply_add(V a, V b, V c) {
+  for (size_t lane = 0; lane < sizeof(V) / sizeof(float); ++lane) c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
+  return c;
+}
+#undef _mm256_fmadd_ps
+#undef _mm512_fmadd_ps
+#define _mm256_fmadd_ps fused_multiply_add
+#define _mm512_fmadd_ps fused_multiply_add
+
 #undef _mm512_madd_epi16  // wrong in SIMDe 0.7
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 

@@ -1,76 +1,134 @@
-// Runs the kernels of the fastest tier for test_arm.py, where there is no Python. The argument is an op, and
-// standard input has its arrays, each as two 64-bit sizes (rows, bytes in a row) and the bytes.
-#include <algorithm>
+// Runs the kernels of the fastest tier for emulated.py, where there is no Python. It answers requests on standard
+// input. A request is an op's name and then its arguments; each comes as an array: two 64-bit sizes
+// (rows, bytes in a row) and the bytes. The reply is the bytes of them all, as the kernel left them.
 #include <cstdio>
 #include <cstdlib>
 #include <list>
 #include <string>
+#include <tuple>
+#include <type_traits>
 
 #include "kernels.h"
 
 using namespace leyden;
 
-template <class T>
-Rows<T> next() {
-  static std::list<std::vector<uint8_t>> kept;
-  int64_t sizes[2] = {};
-  if (std::fread(sizes, 8, 2, stdin) != 2) std::exit(2);
-  auto& bytes = kept.emplace_back(sizes[0] * sizes[1]);
+struct Array {
+  int64_t rows, row_bytes;
+  std::vector<uint8_t> bytes;
+};
+
+// What the current request's arguments point into.
+std::list<Array> arrays;
+std::list<std::vector<Matrix>> matrix_lists;
+std::vector<Segment> segments;
+
+Array& receive() {
+  int64_t sizes[2];
+  if (std::fread(sizes, 8, 2, stdin) != 2) std::exit(arrays.empty() ? 0 : 2);
+  arrays.push_back({sizes[0], sizes[1], std::vector<uint8_t>(sizes[0] * sizes[1])});
+  auto& bytes = arrays.back().bytes;
   if (std::fread(bytes.data(), 1, bytes.size(), stdin) != bytes.size()) std::exit(2);
-  const int64_t width = sizes[1] / sizeof(T);
-  return {reinterpret_cast<T*>(bytes.data()), sizes[0], width, width};
+  return arrays.back();
 }
 
-int64_t number() { return *next<int64_t>().data; }
-In floats() { return next<const float>(); }
+template <class T>
+void receive_into(Rows<T>& rows) {
+  Array& array = receive();
+  const int64_t width = array.row_bytes / sizeof(T);
+  rows = {reinterpret_cast<T*>(array.bytes.data()), array.rows, width, width};
+}
 
-int main(int, char** arguments) {
-  const Kernels& kernels = *supported_tiers().front();
-  const std::string op = arguments[1];
-  Pool pool(2);
-  std::fputs(kernels.name, stderr);
-  const In x = floats();
-  const Out y = next<float>();
-  const int64_t chunk = number();
-  // Calls body(rows of an input, segments, rows of the output) for each chunk of one sequence.
-  const auto chunks = [&](const auto& body) {
-    for (int64_t at = 0; at < x.count; at += chunk) {
-      const int64_t count = std::min(chunk, x.count - at);
-      const auto part = [&](auto rows) { return decltype(rows){rows[at], count, rows.width, rows.stride}; };
-      const Segment segment{0, count, at, 0, {0, 1, 2, 3, 4}, 0};
-      body(part, Segments(&segment, 1), part(y));
-    }
-  };
-  if (op == "linear") {
-    const auto format = static_cast<Format>(number());
-    const auto data = next<uint8_t>(), scales = next<uint8_t>();
-    const Matrix m{format, data.count, x.width, data.data, scales.count ? scales.data : nullptr, *floats().data};
-    if (format == Format::kScaledBF16) kernels.scale_rows(pool, m, reinterpret_cast<float*>(scales.data));
-    chunks([&](auto part, Segments, Out out) { kernels.linear(pool, part(x), m, out); });
-  } else if (op == "attention") {
-    const In k = floats(), v = floats();
-    const bool narrow = number();
-    const int64_t bytes = head_page_bytes(k.width, narrow);
-    std::vector<uint8_t> pages(5 * bytes);
-    chunks([&](auto part, Segments segments, Out out) {
-      kernels.attention(pool, {part(x), part(k), part(v), k.width, {pages.data(), 5, bytes, bytes}, segments, narrow}, out);
-    });
-  } else if (op == "mamba") {  // conv, scan, gate and norm
-    const In taps = floats(), bias = floats(), b = floats(), c = floats(), dt = floats(), a = floats();
-    const Out past = next<float>(), state = next<float>(), spare = next<float>();
-    chunks([&](auto part, Segments segments, Out out) {
-      const In convolved{spare.data, out.count, x.width, x.width}, scanned{out.data, out.count, x.width, x.width};
-      kernels.conv(pool, part(x), taps, bias.data, past, segments, spare);
-      kernels.scan(pool, {convolved, part(b), part(c), part(dt), a.data, a.data, a.data, 1, state, segments}, out);
-      kernels.silu_gate(pool, scanned, part(x), out);
-      kernels.rms_norm(pool, scanned, bias.data, 1, 1e-5f, out);
-    });
-  } else if (op == "delta") {
-    const In q = floats(), k = floats(), dt = floats(), a = floats();
-    const Out state = next<float>();
-    chunks([&](auto part, Segments segments, Out out) {
-      kernels.delta(pool, {part(q), part(k), part(x), part(dt), part(dt), a.data, a.data, 1, false, state, segments}, out);
-    });
+// The next argument.
+template <class T>
+T read() {
+  if constexpr (std::is_pointer_v<T>) {
+    Array& array = receive();
+    return array.bytes.empty() ? nullptr : reinterpret_cast<T>(array.bytes.data());
+  } else if constexpr (std::is_floating_point_v<T>) {
+    return *read<const double*>();
+  } else if constexpr (std::is_scalar_v<T>) {
+    return static_cast<T>(*read<const int64_t*>());
+  } else {
+    T rows;
+    receive_into(rows);
+    return rows;
   }
-  std::fwrite(y.data, sizeof(float), y.count * y.width, stdout);
+}
+
+int64_t number() { return read<int64_t>(); }
+In in() { return read<In>(); }
+const float* floats() { return read<const float*>(); }
+
+// Arguments within braces are read in order.
+template <>
+Matrix read() {
+  const auto format = read<Format>();
+  const auto data = read<Rows<uint8_t>>();
+  const int64_t columns = data.width / block_of(format).bytes * block_of(format).columns;
+  return {format, data.count, columns, data.data, read<const uint8_t*>(), read<float>()};
+}
+
+std::span<const Matrix> matrices() {
+  auto& list = matrix_lists.emplace_back(number());
+  for (Matrix& matrix : list) matrix = read<Matrix>();
+  return list;
+}
+
+template <>
+Segments read() {
+  segments.resize(number());
+  int64_t row = 0;
+  for (Segment& segment : segments) {
+    const auto pages = read<Rows<int32_t>>();
+    segment = {row, number(), number(), number(), {pages.data, pages.data + pages.width}, number()};
+    row += segment.count;
+  }
+  return segments;
+}
+
+template <>
+Moe read() { return {in(), matrices(), matrices(), matrices(), read<Rows<const int32_t>>(), in()}; }
+
+template <>
+Scan read() { return {in(), in(), in(), in(), floats(), floats(), floats(), number(), read<Out>(), read<Segments>()}; }
+
+template <>
+Delta read() {
+  return {in(), in(), in(), in(), in(), floats(), floats(), number(), read<bool>(), read<Out>(), read<Segments>()};
+}
+
+template <>
+Attention read() { return {in(), in(), in(), number(), read<Rows<uint8_t>>(), read<Segments>(), read<bool>(), number()}; }
+
+template <>
+Sampling read() { return {read<float>(), read<float>(), number(), read<uint64_t>()}; }
+
+template <class Result, class... Parameters>
+Result call(Pool& pool, Result (*kernel)(Pool&, Parameters...)) {
+  const std::tuple<std::decay_t<Parameters>...> arguments{read<std::decay_t<Parameters>>()...};
+  return std::apply([&](const auto&... each) { return kernel(pool, each...); }, arguments);
+}
+
+void run(Pool& pool, const Kernels& kernels, const std::string& op) {
+#define OP(name) \
+  if (op == #name) return call(pool, kernels.name);
+  OP(scale_rows) OP(linear) OP(route) OP(moe) OP(conv) OP(scan) OP(delta) OP(remember) OP(attention) OP(rope)
+  OP(rms_norm) OP(add) OP(relu2) OP(silu_gate) OP(sigmoid_gate) OP(unzip) OP(log_softmax)
+  if (op != "sample") std::exit(3);
+  const int64_t token = call(pool, kernels.sample);
+  *read<int64_t*>() = token;
+}
+
+int main() {
+  const Kernels& kernels = *supported_tiers().front();
+  Pool pool(2);
+  std::printf("%s\n", kernels.name);
+  for (;;) {
+    std::fflush(stdout);
+    const Array& name = receive();
+    run(pool, kernels, {name.bytes.begin(), name.bytes.end()});
+    for (const Array& array : arrays) std::fwrite(array.bytes.data(), 1, array.bytes.size(), stdout);
+    arrays.clear();
+    matrix_lists.clear();
+  }
 }

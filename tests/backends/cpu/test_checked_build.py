@@ -1,4 +1,4 @@
-"""The kernel tests once more: on every x86 tier, emulated by SIMDe, and under ASan and UBSan."""
+"""The kernel tests and the pins once more: on every x86 tier, emulated by SIMDe, and under ASan and UBSan."""
 
 import os
 import shutil
@@ -32,5 +32,6 @@ def test_every_tier_is_right_and_clean():
         "LD_PRELOAD": " ".join(run("g++", f"-print-file-name={name}") for name in ("libasan.so", "libstdc++.so")),
         "ASAN_OPTIONS": "detect_leaks=0",  # Python does not free everything at exit
     }
-    tests = ["tests/backends/cpu/test_kernels.py", "-qsx", "-p", "no:cacheprovider"]
-    assert "avx512" in run(sys.executable, "-m", "pytest", *tests, "-rp", env=environment, cwd=ROOT)
+    tests = ["tests/backends/cpu/test_kernels.py", "tests/backends/cpu/bits/test_ops.py"]
+    options = ["-qsx", "-rp", "-p", "no:cacheprovider"]
+    assert "avx512" in run(sys.executable, "-m", "pytest", *tests, *options, env=environment, cwd=ROOT)

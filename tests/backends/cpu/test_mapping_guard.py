@@ -67,12 +67,12 @@ def test_guards_that_share_a_page_are_both_told(run):
 def test_kernels_go_on_in_every_thread_while_other_guards_come_and_go(run):
     run("""
         def serve(name):
-            cpu, x, y = kernels.Cpu(kernels.tiers()[0], 3, False), np.ones((1, 256), "f"), np.ones((1, PAGE), "f")
+            cpu, x, y = kernels.Cpu(kernels.tiers()[0], 3, False), np.ones((1, 64), "f"), np.ones((1, PAGE), "f")
             for _ in range(20):
                 data = mapped(name, 256)
                 guard = kernels.MappingGuard(data)
                 os.truncate(name, 0)
-                cpu.linear(x, kernels.Matrix(kernels.Format.FP8, data.reshape(-1, 256), None, 1e30), y)
+                cpu.linear(x, kernels.Matrix(kernels.Format.F32, data.reshape(-1, 256), None, 1), y)
                 outcomes.append(guard.faulted and not y.any())
 
         outcomes = []
