@@ -235,7 +235,7 @@ class Cpu {
 
   double probe(Ceiling kind, In memory) { return kernels_.probe(pool_, kind, memory); }
 
-  nb::object together(const nb::callable& calls) {
+  nb::object queued(const nb::callable& calls) {
     REQUIRE(!held);
     std::vector<nb::object> arguments;
     nb::object result;
@@ -351,7 +351,7 @@ NB_MODULE(_kernels, m) {
   nb::class_<Cpu>(m, "Cpu")
       .def(nb::init<const std::string&, int, bool>())
       .def("scale_rows", &Cpu::scale_rows, hold)
-      .def("together", &Cpu::together)
+      .def("queued", &Cpu::queued)
       .def("seconds", [](const Cpu& cpu) { return cpu.queue.seconds; })
       .def("itemise", [](Cpu& cpu) { return cpu.queue.itemise = true, std::exchange(cpu.queue.items, {}); })
       .def("probe", &Cpu::probe)

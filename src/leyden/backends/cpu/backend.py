@@ -54,7 +54,7 @@ class CpuBackend(HostOps):
         return _Batch(segments, self)
 
     def queued(self, batch: HostBatch, layers: Callable[[], Floats]) -> Floats:
-        return self._cpu.together(layers) if batch.small else layers()
+        return self._cpu.queued(layers) if batch.small else layers()
 
     def unzip(self, x: Floats, run: int) -> tuple[Floats, Floats]:
         even, odd = (self._output(len(x), x.shape[1] // 2) for _ in range(2))

@@ -56,7 +56,7 @@ class _Logged:
             kept = arguments if len(arguments[0]) <= 16 else tuple(map(_hollow, arguments))
             self.calls.append((name, kept, self.segments))
 
-        setattr(self, name, kernel if name in ("sample", "together", "seconds", "scale_rows") else logged)
+        setattr(self, name, kernel if name in ("sample", "queued", "seconds", "scale_rows") else logged)
         return getattr(self, name)
 
 
