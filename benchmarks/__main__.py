@@ -16,6 +16,7 @@ from benchmarks import (
     replay,
     schema,
     speed,
+    stalls,
     workflow,
 )
 from benchmarks.materials import Materials
@@ -32,7 +33,7 @@ BENCHMARKS = {
     "aiperf": client.aiperf,
     **{
         module.__name__.partition(".")[2]: module.compare
-        for module in (depth, accuracy, replay, overhead, schema, context, fit, workflow)
+        for module in (depth, accuracy, replay, overhead, schema, context, fit, stalls, workflow)
     },
 }
 

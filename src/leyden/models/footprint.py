@@ -15,8 +15,8 @@ from leyden.models.layers.base import RecurrentConfig
 # Measured on idle processes.
 _PROCESS_BYTES = 84 << 20  # the server's and the engine's Python, with its modules
 _BYTES_PER_TENSOR = 1300  # its objects
-_TOKENIZER_BYTES_PER_ID = 360
-_TOKENIZER_PEAK_BYTES_PER_ID = 1800  # while one is parsed
+_TOKENIZER_BYTES_PER_ID = 1200  # the server's tokenizer, and the engine's with its index for grammars
+_TOKENIZER_PEAK_BYTES_PER_ID = 1000  # more, while one is parsed
 _BYTES_PER_PAGE_TABLE_BYTE = 512  # 8 bytes map a page of 4 KiB
 
 
@@ -56,8 +56,7 @@ class Footprint:
     layout_without_predictor: StateLayout
     workspace: Workspace
     idle_bytes: int
-    # The peak while the engine loads its own tokenizer, for the first request with tools or a schema.
-    # It also covers the server's peak as it loads its own, which is over before the first step.
+    # Room for the peak while the tokenizers are parsed, which is over before the first step; and then for grammars.
     grammar_bytes: int
 
     @classmethod

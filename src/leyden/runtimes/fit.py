@@ -50,7 +50,7 @@ class Fit:
     drafter_bytes: int | None  # its state, and its weights if they are in files of their own
     workspace_bytes: int | None  # the processes themselves, and a step's working memory
     private_bytes: int | None  # for Leyden, all but the weights, which stay in their files
-    grammar_bytes: int  # what it adds to those, from the first request with tools or a schema
+    grammar_bytes: int  # more, for parsing its tokenizers as it starts, and then for grammars
     total_bytes: int  # of the parts that are known, for all copies
     fits: bool
     largest_context: int | None = None
