@@ -375,9 +375,9 @@ def test_sample(ops, rng, count):
     logits[::2, 1::3] = -np.inf
     settings = itertools.product(range(12), [0, 0.3, 1, 5], [0, 1, 40], [0, 0.53, 0.951, 1])
     for key, (row, temperature, top_k, top_p) in enumerate(settings):
-        arguments = (logits, row, temperature, top_k, top_p, key * 0x1234_5678_9ABC_DEF1 % 2**64)
-        assert ops.sample(*arguments) == REFERENCE.sample(*arguments)
-    assert ops.sample(logits * np.nan, 0, 1, 0, 1, 0) == -1
+        arguments = (logits[row], temperature, top_k, top_p, key * 0x1234_5678_9ABC_DEF1 % 2**64)
+        assert ops.draw(*arguments) == REFERENCE.draw(*arguments)
+    assert ops.draw(logits[0] * np.nan, 1, 0, 1, 0) == -1
 
 
 def test_ops_that_are_put_off_give_the_same_and_a_failure_leaves_none_behind(ops, rng):
