@@ -1,5 +1,10 @@
+import gc
+import random
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from itertools import islice
 
 import pytest
 import safetensors.torch
@@ -7,6 +12,9 @@ import torch
 import transformers
 
 from leyden import LLM, LeydenError, Sampling
+from tests.server.faults.model_files import FORMS, HARMLESS, OVERWRITES, copy_model
+
+ENDLESS = Sampling(seed=0, ignore_eos=True, logprobs=0)
 
 
 def test_greedy_chat_is_that_of_transformers(smollm):
@@ -49,3 +57,76 @@ def test_weights_that_give_nan_fail_that_request_alone(hybrid, tmp_path):
     with pytest.raises(LeydenError, match="not numbers"):
         list(llm.complete([4, 9, 4], sampling))
     assert list(llm.complete([5], sampling)) == list(LLM(hybrid).complete([5], sampling))
+
+
+def first(count, reply):
+    with closing(reply):
+        return list(islice(reply, count))
+
+
+def read_until_ctrl_c(reply, seconds):
+    """Python's own handler for Ctrl-C is called after that much of this process's time."""
+    deltas = []
+    previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        with suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+            deltas.extend(reply)
+            pytest.fail("The interrupt was swallowed.")
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
+        reply.close()
+    return deltas
+
+
+def test_ctrl_c_changes_neither_a_later_answer_nor_another_open_reply(hybrid):
+    gc.collect()  # Python would drop an interrupt that came in the finaliser of an earlier test's garbage
+    rng = random.Random(0)
+    llm = LLM(hybrid, threads=1)
+    cold = LLM(hybrid, threads=1, cache_bytes=0)
+    for _ in range(40):
+        prompt = rng.choices(range(2, 250), k=rng.choice([20, 600]))
+        other = llm.complete(prompt[::-1], ENDLESS)
+        others_start = next(other)
+        deltas = read_until_ctrl_c(llm.complete(prompt, ENDLESS), rng.uniform(0.001, 0.02))
+
+        count = len(deltas) + 10  # past where the other had got to
+        assert [others_start, *first(count, other)] == first(count + 1, cold.complete(prompt[::-1], ENDLESS))
+        later = [*prompt, *(delta.token_id for delta in deltas), 7, 8]
+        assert first(3, llm.complete(later, ENDLESS)) == first(3, cold.complete(later, ENDLESS))
+
+
+@pytest.mark.parametrize("overwrite", OVERWRITES)
+@pytest.mark.parametrize("form", FORMS)
+def test_weights_that_are_overwritten_give_an_error_and_no_wrong_token(hybrid, tmp_path, form, overwrite):
+    file = copy_model(hybrid, tmp_path / "model", form)
+    llm = LLM(file.parent)
+    prompt = "word " * 60
+    expected = first(100, llm.complete(prompt, ENDLESS))
+    reply = llm.complete(prompt, ENDLESS)
+    deltas = [next(reply)]
+    overwrite(file)
+    with pytest.raises(LeydenError, match=f"{file.name} was changed"):
+        deltas.extend(islice(reply, 99))
+    assert deltas == expected[: len(deltas)]
+    with suppress(LeydenError):  # or else the new weights were loaded, and no state of the old ones may be used
+        later = first(3, llm.complete(prompt, ENDLESS))
+        assert later == first(3, LLM(file.parent).complete(prompt, ENDLESS))
+
+
+@pytest.mark.parametrize("change", HARMLESS)
+@pytest.mark.parametrize("form", FORMS)
+def test_a_model_that_is_moved_replaced_or_deleted_keeps_working(hybrid, tmp_path, form, change):
+    def with_a_grammar(llm):
+        tools = [{"type": "function", "function": {"name": "f", "strict": True, "parameters": {"type": "object"}}}]
+        return first(4, llm.chat([{"role": "user", "content": "a"}], Sampling(seed=0, logprobs=0), tools=tools))
+
+    file = copy_model(hybrid, tmp_path / "model", form)
+    untouched = LLM(shutil.copytree(file.parent, tmp_path / "untouched"))
+    llm = LLM(file.parent)
+    reply = llm.complete("a", ENDLESS)
+    start = next(reply)
+    change(file)
+    assert [start, *first(9, reply)] == first(10, untouched.complete("a", ENDLESS))
+    assert with_a_grammar(llm) == with_a_grammar(untouched)
