@@ -30,9 +30,9 @@ class Store:
 
 
 class Model:
-    def __init__(self, budget=10**9, slot_bytes=128):
-        self.pages, self.slots = Store(4 * PAGE), Store(slot_bytes)
-        self.memory = Memory(Blocks(4 * PAGE), Blocks(slot_bytes), budget, PAGE)
+    def __init__(self, budget=10**9, slot_bytes=128, page=PAGE):
+        self.pages, self.slots = Store(4 * page), Store(slot_bytes)
+        self.memory = Memory(Blocks(4 * page), Blocks(slot_bytes), budget, page)
 
     def disk(self, folder, limit=10**6, fingerprint="weights"):
         return DiskStore(StateFiles(folder, limit, fingerprint), fingerprint, self.memory, self.pages, self.slots)

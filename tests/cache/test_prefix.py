@@ -92,5 +92,5 @@ def test_what_is_remembered_is_bounded(monkeypatch, capacity):
         tokens = rng.choices([1, 2], k=40)
         visit(tokens, [10, 39], salt=str(n // 10))
         assert len(cache.tree.nodes) <= 20
-        assert sum(len(node.ids) for node in cache.tree.nodes if not node.pages) <= 1000
+        assert sum(len(node.ids) for node in cache.tree.nodes if not node.live) <= 1000
     assert visit(tokens, [], salt="19")[0] == 39

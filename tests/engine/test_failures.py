@@ -52,7 +52,7 @@ def raising(kind, after_lines, places):
 @pytest.mark.parametrize(("model", "seed"), [*(("hybrid", n) for n in range(4)), ("llama", 4), ("qwen3_5_moe", 5)])
 @pytest.mark.parametrize("kind", [KeyboardInterrupt, InjectedError])
 def test_exceptions_at_random_points_of_random_schedules(request, tmp_path, monkeypatch, model, seed, kind):
-    monkeypatch.setattr(scheduler, "QUICK_PROMPTS", (0, 20))
+    monkeypatch.setattr(scheduler, "QUICK_PROMPTS", scheduler.Allowance(0, 20))
     folder, rng, places = request.getfixturevalue(model), random.Random(seed), Counter()
     cases = related_requests(rng, Engine(folder, EngineOptions(threads=1, cache_bytes=0, speculate="off")))
     options = EngineOptions(

@@ -100,7 +100,9 @@ def play(rng, engine, cases, seen):
     [*((model, 8 if model in ("hybrid", "llama") else 2) for model in ARCHITECTURES), ("tiny_nvfp4", 2)],
 )
 def test_random_schedules_never_change_a_bit(request, tmp_path, monkeypatch, model, seeds):
-    monkeypatch.setattr(scheduler, "QUICK_PROMPTS", (0, 20))  # or a toy's prompts would all be too quick to pause
+    monkeypatch.setattr(
+        scheduler, "QUICK_PROMPTS", scheduler.Allowance(0, 20)
+    )  # or a toy's prompts would all be too quick to pause
     folder, seen = request.getfixturevalue(model), Counter()
     cold = Engine(folder, EngineOptions(threads=1, cache_bytes=0, speculate="off"))
     memory, outcomes = Engine(folder, EngineOptions()).memory, set()

@@ -12,7 +12,7 @@ import logging
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from leyden.cache.blocks import Memory
 from leyden.cache.files import OVERHEAD, StateFiles
@@ -39,6 +39,12 @@ class Save:
     used: int  # nanoseconds since the epoch
 
 
+class StoredPoint(NamedTuple):
+    length: int
+    guarded_length: int  # with its guard
+    name: str
+
+
 @dataclass(frozen=True, eq=False)
 class Restore:
     """Moves the state in some pages and a slot on from `position`, to the first of the points that can be read."""
@@ -46,9 +52,14 @@ class Restore:
     salt: str
     key: bytes
     position: int
-    points: Sequence[tuple[int, str]]  # the length and the file of each, longest first
+    points: Sequence[StoredPoint]  # longest first
     pages: Sequence[int]
     slot: int
+
+    def guard_at(self, length: int) -> bytes:
+        """That of the stored point of that length, if there is one."""
+        end = min((point.guarded_length for point in self.points if point.length == length), default=length)
+        return self.key[length * ID_BYTES : end * ID_BYTES]
 
 
 def _key_lengths(length: int) -> set[int]:
@@ -71,7 +82,7 @@ class DiskStore:
         self._lengths: set[int] = set()  # of the points on disk
         self._lengths_at = -1  # as of this count of changes
 
-    def find(self, query: Query, position: int) -> list[tuple[int, str]]:
+    def find(self, query: Query, position: int) -> list[StoredPoint]:
         """The points within a prompt that lie past `position`, as `Restore` takes them."""
         if self._lengths_at != self._files.changes:
             self._lengths_at = self._files.changes
@@ -84,8 +95,8 @@ class DiskStore:
             if covered <= length_of(query.key)
         ]
         digests = self._digests(query.salt, query.key, {covered for _, covered in candidates})
-        points = [(length, f"{length}-{digests[covered]}.state") for length, covered in candidates]
-        return sorted((point for point in points if point[1] in self._files), reverse=True)
+        points = [StoredPoint(length, covered, f"{length}-{digests[covered]}.state") for length, covered in candidates]
+        return sorted((point for point in points if point.name in self._files), reverse=True)
 
     def save(self, save: Save) -> bool:
         """Writes the files that a point lacks. Returns False if that failed, and is worth another try."""
@@ -104,8 +115,8 @@ class DiskStore:
 
         A failure part-way leaves the old state good: only checked pages of these same tokens are written.
         """
-        for length, point in restore.points:
-            if self._read(restore, length, [*self._runs(restore.salt, restore.key, length), point]):
+        for length, _, name in restore.points:
+            if self._read(restore, length, [*self._runs(restore.salt, restore.key, length), name]):
                 return length
         return restore.position
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from leyden.cache.keys import ID_BYTES, length_of
+from leyden.cache.keys import ID_BYTES, length_of, pack
 from leyden.cache.tree import Node
 
 BLOCK_TOKENS = 64
@@ -25,6 +25,12 @@ class Query:
     key: bytes
     limit: int  # the most tokens for which cached state may stand in
     boundaries: Sequence[int] = ()  # of its template, in order
+    owner: int = 0  # a number of its sequence's own
+
+    @property
+    def private_guard(self) -> bytes:
+        """For a point at which only this sequence may resume: no prompt holds a negative id."""
+        return pack([-1, self.owner % 2**31])
 
 
 @dataclass(frozen=True)
@@ -65,7 +71,9 @@ def match_path(query: Query, path: Sequence[Node], shared: int, recurrent: bool)
     if position > known:
         known, continued = position, False
     reachable = min(known, query.limit)
-    lost = _last_lost(path, reachable, recurrent)
+    lost = max((lost for node in path for lost in node.lost if lost <= reachable), default=0)
+    if not recurrent and round_down(reachable, query.boundaries) > position:  # those pages would have been enough
+        lost = reachable
 
     miss = None
     if not known:
@@ -79,25 +87,27 @@ def match_path(query: Query, path: Sequence[Node], shared: int, recurrent: bool)
     return Match(position, node, known, continued, miss)
 
 
-def _admits(point: Node, key: bytes) -> bool:
-    return any(key.startswith(guard, point.end * ID_BYTES) for guard in point.guards)
+def _admits(point: Node, query: Query) -> bool:
+    if any(query.key.startswith(guard, point.end * ID_BYTES) for guard in point.guards):
+        return True
+    return bool(point.guards) and query.private_guard in point.guards
 
 
 def _resume_point(query: Query, path: Sequence[Node], shared: int) -> tuple[int, Node | None]:
     """A recurrent state exists only where a snapshot was kept."""
     for node in reversed(path):
-        if node.end <= min(shared, query.limit) and _admits(node, query.key):
+        if node.end <= min(shared, query.limit) and _admits(node, query):
             return node.end, node
     return 0, None
 
 
 def _resume_token(query: Query, path: Sequence[Node], shared: int) -> tuple[int, Node | None]:
     """Keys and values alone would do for any token, so the place is rounded down."""
-    live = [node for node in path if node.pages]
+    live = [node for node in path if node.live]
     if not live:
         return 0, None
     places = [round_down(min(shared, live[-1].end), query.boundaries)]
-    places += [node.end for node in live if node.end <= shared and _admits(node, query.key)]
+    places += [node.end for node in live if node.end <= shared and _admits(node, query)]
     position = min(max(places), query.limit)
     return position, next((node for node in reversed(live) if node.start < position), None)
 
@@ -111,10 +121,3 @@ def _known(query: Query, path: Sequence[Node], shared: int) -> tuple[int, bool]:
         # Anyone can end a prompt here. That someone else's goes on from here must not show; that its own reply did may.
         return text_end, answered
     return rounded, bool(path) and (rounded < path[-1].end or bool(path[-1].children))
-
-
-def _last_lost(path: Sequence[Node], reachable: int, recurrent: bool) -> int:
-    """The last place within reach at which the prompt could have resumed, had nothing been evicted."""
-    if recurrent:
-        return max((node.lost for node in path if node.lost <= reachable), default=0)
-    return max((min(node.lost, reachable) for node in path if node.start < reachable), default=0)

@@ -45,7 +45,7 @@ class PrefixCache:
 
     def shared_pages(self, match: Match) -> list[int]:
         """The full pages that a sequence would share with the cache."""
-        return self.tree.table(match.node)[: match.position // self._memory.page_tokens] if match.node else []
+        return self._table(match)[: match.position // self._memory.page_tokens]
 
     def resume(self, match: Match, length: int) -> tuple[list[int], int] | None:
         """The pages and the slot for a sequence of `length` tokens, holding the state at the match."""
@@ -53,8 +53,9 @@ class PrefixCache:
         pages: list[int] = []
         slots: list[int] = []
         if match.node:
-            self._touch(match.node)
-            pages = memory.pages.share(self.tree.table(match.node)[: memory.pages_for(match.position)])
+            if match.node.end == match.position:  # where a longer node ends is no concern of this prompt's
+                self._touch(match.node)
+            pages = memory.pages.share(self._table(match))
             if match.node.slot is not None:
                 slots = memory.slots.share([match.node.slot])
         open_page = pages[match.position // memory.page_tokens :]  # the sequence will write into it
@@ -82,7 +83,7 @@ class PrefixCache:
         end = self.observe_text(salt, key)
         named = set(hints)
         for node in reversed(list(end.upwards())):
-            if node.end in named or not node.pages:
+            if node.end in named or not node.live:
                 self._touch(node)
         if length_of(key) >= BLOCK_TOKENS:
             self._endings.append((salt, key[-BLOCK_TOKENS * ID_BYTES :]))
@@ -114,7 +115,7 @@ class PrefixCache:
         self._grown = True
         node = self.tree.insert(salt, key)
         if not self.can_hold(node.end):
-            node.lost = node.end
+            node.lost.add(node.end)
             self._touch(node)
             return None
         if node.slot is None:
@@ -162,7 +163,7 @@ class PrefixCache:
         """Holds the tree to its limits. It visits every node, so it is called once a step, not once a prompt."""
         tree = self.tree
         while self._grown:
-            remembered = [node for node in tree.nodes if not node.pages]
+            remembered = [node for node in tree.nodes if not node.live]
             remembered_bytes = sum(len(node.ids) for node in remembered)
             if len(tree.nodes) <= MOST_NODES and remembered_bytes <= MOST_REMEMBERED_BYTES:
                 self._grown = False
@@ -181,12 +182,15 @@ class PrefixCache:
         assert node.slot is not None
         salt, key = self.tree.origin(node)
         guard = min(node.guards, key=len)
-        return node, Save(salt, key + guard, node.end, self.tree.table(node), node.slot, used)
+        return node, Save(salt, key + guard, node.end, self.tree.table(node, node.end), node.slot, used)
 
     def save_again(self, point: Node, used: int) -> None:
         """After a failed write. It goes last, so that one point which cannot be written holds up no other."""
         if point in self.tree.points and point not in self._provisional:
             self._unsaved = {point: used} | self._unsaved
+
+    def _table(self, match: Match) -> list[int]:
+        return self.tree.table(match.node, match.position) if match.node else []
 
     def _rejoins(self, query: Query) -> bool:
         """Whether a prompt with a new start holds the end of a recent one: a changed date, not a new text."""
@@ -195,7 +199,9 @@ class PrefixCache:
     def _drop(self, point: Node) -> None:
         self._grown = True  # its ids are now only remembered
         self._unsaved.pop(point, None)
-        self.tree.drop_point(point, missed=point not in self._provisional)
+        # A miss must not tell of a place in the middle of a block, which only a long guard kept secret.
+        tellable = point not in self._provisional and any(len(guard) <= ID_BYTES for guard in point.guards)
+        self.tree.drop_point(point, missed=tellable)
         self._provisional.discard(point)
 
     def _touch(self, node: Node) -> None:
@@ -205,13 +211,16 @@ class PrefixCache:
             self._unsaved[node] = time.time_ns()
 
     def _worth(self, point: Node) -> float:
+        """In whole pages, so that the exact token at which it parts from others decides nothing."""
+        memory = self._memory
         useless = self.tree.leading_only_to(point)
-        if self._memory.recurrent:
+        first_own_page = (useless[-1].start if useless else point.end) // memory.page_tokens
+        if memory.recurrent:
             earlier_points = (node for node in point.upwards() if node is not point and node.slot is not None)
             fallback = next((node.end for node in earlier_points), 0)
-        else:  # any live token can be resumed from
-            fallback = useless[-1].start if useless else point.end
-        freed = self._memory.size(sum(len(node.pages) for node in useless), 1)
+        else:  # any live page can be resumed from
+            fallback = first_own_page * memory.page_tokens
+        freed = memory.size(memory.pages_for(point.end) - first_own_page, 1)
         if not freed:
             return float("inf")
         age = 1 + self._clock - point.used

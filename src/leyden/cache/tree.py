@@ -1,9 +1,10 @@
 """A radix tree over token ids, whose nodes hold KV pages and recurrent snapshots.
 
-A node is a run of tokens. It is *live* if it holds their pages, and then so are its ancestors. The
-page in which a node starts also holds the positions before it, so along a path the deeper node's
-copy of a page wins. A node with a slot is a *resume point* at its end, and every live branch ends
-in one. Nodes that are not live only remember that their tokens were seen.
+A node is a run of tokens. A node with a slot is a *resume point* at its end. A node is *live* if it leads to one, and
+then holds the pages that its tokens fill up; the others only remember that their tokens were seen.
+
+A page that is not full belongs to one point alone. So the bytes in use, and with them what is evicted, depend only on
+whole pages that texts share, and not on the exact token at which they part.
 """
 
 from collections import Counter
@@ -21,12 +22,14 @@ class Node:
     start: int
     ids: bytes
     children: dict[bytes, "Node"] = field(default_factory=dict)  # by first id
-    pages: list[int] = field(default_factory=list)
+    live: bool = False
+    pages: list[int] = field(default_factory=list)  # those whose last token lies within it
     slot: int | None = None
+    open_page: list[int] = field(default_factory=list)  # of a point: the one in which it ends, unless that is full
     guards: set[bytes] = field(default_factory=set)  # a prompt may resume here only if it goes on with one of these
     text_ends: dict[int, bool] = field(default_factory=dict)  # where a prompt or reply ended: whether it was answered
     used: int = 0  # the cache's clock
-    lost: int = 0  # the last position within it at which a resume point was given up
+    lost: set[int] = field(default_factory=set)  # the positions within it at which resume points were given up
 
     @property
     def end(self) -> int:
@@ -39,8 +42,8 @@ class Node:
             yield node
             node = node.parent
 
-    def live_children(self) -> int:
-        return sum(bool(child.pages) for child in self.children.values())
+    def live_children(self) -> list["Node"]:
+        return [child for child in self.children.values() if child.live]
 
 
 class Tree:
@@ -85,12 +88,17 @@ class Tree:
             return node
         return self._attach(Node(node, known, key[known * ID_BYTES :]))
 
-    def table(self, node: Node) -> list[int]:
-        """The pages of a live node's whole path."""
-        pages: list[int] = []
-        for step in reversed(list(node.upwards())):
-            pages[step.start // self._memory.page_tokens :] = step.pages
-        return pages
+    def table(self, node: Node, length: int) -> list[int]:
+        """The pages for the first `length` tokens of a live node's path. They end within that node."""
+        count = self._memory.pages_for(length)
+        pages = [page for step in reversed(list(node.upwards())) for page in step.pages]
+        while len(pages) < count:  # every text that goes on from here starts its last page with the same tokens
+            if node.open_page:
+                pages += node.open_page
+            else:
+                node = node.live_children()[0]
+                pages += node.pages
+        return pages[:count]
 
     def origin(self, node: Node) -> tuple[str, bytes]:
         """The salt and the key of a node's end."""
@@ -100,11 +108,14 @@ class Tree:
 
     def add_point(self, node: Node, pages: Sequence[int], slot: int) -> None:
         """Takes its own holds on the slot, and on whichever of a sequence's pages the path lacks."""
-        revived = list(takewhile(lambda step: not step.pages, node.upwards()))
+        page_tokens = self._memory.page_tokens
+        revived = list(takewhile(lambda step: not step.live, node.upwards()))
         for step in revived:
-            step.pages = self._hold(pages[step.start // self._memory.page_tokens : self._memory.pages_for(step.end)])
-            step.lost = 0
+            step.live = True
+            step.pages = self._hold(pages[step.start // page_tokens : step.end // page_tokens])
+        node.open_page = self._hold(pages[node.end // page_tokens : self._memory.pages_for(node.end)])
         (node.slot,) = self._memory.slots.share([slot])
+        node.lost.discard(node.end)
         self.points[node] = None
         for step in revived:
             self._merge(step)
@@ -117,11 +128,14 @@ class Tree:
         useless = self.leading_only_to(node)
         node.slot = None
         node.guards.clear()
+        self._release(node.open_page)
+        node.open_page = []
         if missed:
-            node.lost = node.end
+            node.lost.add(node.end)
         for step in useless:
             self._release(step.pages)
             step.pages = []
+            step.live = False
         changed = [*useless, useless[-1].parent] if useless else [node]
         for loose in changed:
             self._merge(loose)
@@ -131,7 +145,7 @@ class Tree:
         nodes: list[Node] = []
         for node in point.upwards():
             is_ancestor = node is not point
-            other_branches = node.live_children() - 1 if is_ancestor else node.live_children()
+            other_branches = len(node.live_children()) - (1 if is_ancestor else 0)
             if other_branches or (is_ancestor and node.slot is not None):
                 break
             nodes.append(node)
@@ -156,17 +170,11 @@ class Tree:
     def _split(self, node: Node, position: int) -> Node:
         """Gives a node's tokens before `position` to a new parent, which it returns."""
         cut = (position - node.start) * ID_BYTES
-        first_page = node.start // self._memory.page_tokens
-        upper = self._attach(Node(node.parent, node.start, node.ids[:cut], used=node.used))
-        pages = node.pages
-        upper.pages = self._hold(pages[: self._memory.pages_for(position) - first_page])
-        node.pages = self._hold(pages[position // self._memory.page_tokens - first_page :])
-        self._release(pages)
-        if node.lost <= position:
-            upper.lost = node.lost
-            node.lost = 0
-        elif not self._memory.recurrent and not pages:  # every token was a place to resume
-            upper.lost = position
+        filled = position // self._memory.page_tokens - node.start // self._memory.page_tokens
+        upper = self._attach(Node(node.parent, node.start, node.ids[:cut], live=node.live, used=node.used))
+        upper.pages, node.pages = node.pages[:filled], node.pages[filled:]
+        upper.lost = {lost for lost in node.lost if lost <= position}
+        node.lost -= upper.lost
         upper.text_ends = {end: answered for end, answered in node.text_ends.items() if end <= position}
         node.text_ends = {end: answered for end, answered in node.text_ends.items() if end > position}
         node.parent = upper
@@ -180,14 +188,12 @@ class Tree:
         if node is None or node.parent is None or node.slot is not None or len(node.children) != 1:
             return
         (child,) = node.children.values()
-        whole_pages = child.start // self._memory.page_tokens - node.start // self._memory.page_tokens
-        self._release(node.pages[whole_pages:])
-        child.pages = node.pages[:whole_pages] + child.pages
+        child.pages = node.pages + child.pages
         child.parent = node.parent
         child.start = node.start
         child.ids = node.ids + child.ids
         child.text_ends |= node.text_ends
-        child.lost = child.lost or node.lost
+        child.lost |= node.lost
         del self.nodes[node]
         self._attach(child)
 

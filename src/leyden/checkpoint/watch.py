@@ -1,53 +1,78 @@
-"""Notices when files that are mapped are written to. They may be moved, renamed, replaced or deleted freely."""
+"""Notices when files that are mapped are written to. To move, replace or delete one changes no mapping."""
 
 import os
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from leyden.checkpoint.files import opened
 
+_SAMPLES, _SAMPLE_BYTES = 4, 4096
 
-class _Watched:
+
+class Change(NamedTuple):
+    file: Path
+    certain: bool  # otherwise only its status has changed, for no reason that shows
+
+
+class _WatchedFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         with opened(path) as file:
             self._descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self._descriptor)
         self._status = os.fstat(self._descriptor)
-        self._at_path = True
+        self._content = self._samples()
+        self._circumstances = self._circumstances_of(self._status)
 
-    def may_have_changed(self) -> bool:
+    def change(self) -> Change | None:
         old, new = self._status, os.fstat(self._descriptor)
         if (new.st_size, new.st_mtime_ns) != (old.st_size, old.st_mtime_ns):
-            return True
+            return Change(self.path, certain=True)
         if new.st_ctime_ns == old.st_ctime_ns:
-            return False
-        # A writer can put the modification time back, but not this one. Only a harmless cause that shows excuses it.
-        at_path = self._is_at_path()
-        if at_path == self._at_path and _attributes(new) == _attributes(old):
-            return True
+            return None
+        # A writer can put the modification time back, but not this one. A rename or a chmod changes it too.
+        if self._samples() != self._content:
+            return Change(self.path, certain=True)
+        circumstances = self._circumstances_of(new)
+        if circumstances == self._circumstances:
+            return Change(self.path, certain=False)
         self._status = new
-        self._at_path = at_path
-        return False
+        self._circumstances = circumstances
+        return None
 
-    def _is_at_path(self) -> bool:
+    def is_at_its_path(self) -> bool:
         try:
             return os.path.samestat(self.path.stat(), self._status)
         except OSError:
             return False
 
+    def _samples(self) -> list[bytes]:
+        size = self._status.st_size
+        middles = [size * (2 * part + 1) // (2 * _SAMPLES) for part in range(_SAMPLES)]
+        return [os.pread(self._descriptor, _SAMPLE_BYTES, offset) for offset in middles]
 
-def _attributes(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_nlink, status.st_mode, status.st_uid, status.st_gid
+    def _circumstances_of(self, status: os.stat_result) -> tuple[object, ...]:
+        """All but its content that moves a file's change time. To move its folder does not."""
+        place: object = self.is_at_its_path()
+        with suppress(OSError):  # Linux tells an open file's present name
+            now = Path(f"/proc/self/fd/{self._descriptor}").readlink()
+            place = now.name, now.parent.stat().st_ino
+        return place, status.st_nlink, status.st_mode, status.st_uid, status.st_gid
 
 
 class FileWatch:
     """A write sets a file's times before it changes any byte, so a check after a read covers that read."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
-        self._files = [_Watched(path) for path in paths]
+        self._files = [_WatchedFile(path) for path in paths]
 
-    def changed(self) -> Path | None:
-        """A file that may have been written to since the watch began."""
-        return next((file.path for file in self._files if file.may_have_changed()), None)
+    def change(self) -> Change | None:
+        """The worst since the watch began."""
+        changes = filter(None, (file.change() for file in self._files))
+        return max(changes, key=lambda change: change.certain, default=None)
+
+    def all_at_their_paths(self) -> bool:
+        return all(file.is_at_its_path() for file in self._files)

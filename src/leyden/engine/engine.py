@@ -64,7 +64,7 @@ class Engine:
         self.drafters = default_drafters(has_predictor=self.loaded.predictor is not None)
         self.failure: str | None = None  # why it answers nothing more
         self._grammars = Grammars(TokenizerSource(folder), self.info.vocab_size)
-        self._fingerprint = self.loaded.fingerprint()
+        self._fingerprint = self.loaded.fingerprint() if options.cache_dir else ""
         self._files = None
         if options.cache_dir:
             self._files = StateFiles(options.cache_dir, options.cache_dir_bytes, self._fingerprint)
@@ -206,20 +206,25 @@ class Engine:
         plan, self._running = self._running, None
         if self._weights_changed():
             return
-        if plan and (plan.work or not error) and self.executor.upkeep_done is plan:
+        only_work_was_cut = plan is not None and self.executor.upkeep_done is plan and not (error and plan.work is None)
+        if only_work_was_cut:
             if error:
                 log.warning("A step failed: %r", error)
             self._record(self.scheduler.abort(error))
             return
         if error:
-            log.error("The engine's state is in doubt, and will be computed again", exc_info=error)
-            self._failures_in_a_row += 1
-            placing = self.scheduler.admission.placing
-            for transcript in self._under_way():
-                to_blame = placing is not None and placing.request is transcript.request
-                if to_blame or self._failures_in_a_row >= _MOST_FAILURES_IN_A_ROW:
-                    transcript.outputs.append(failure_of(transcript.request.id, error))
+            self._blame(error)
         self._restart()
+
+    def _blame(self, error: Exception) -> None:
+        """For an error outside any step's work. Some request must fail in the end, or it would recur for ever."""
+        log.error("The engine's state is in doubt, and will be computed again", exc_info=error)
+        self._failures_in_a_row += 1
+        placing = self.scheduler.admission.placing
+        for transcript in self._under_way():
+            was_being_placed = placing is not None and placing.request is transcript.request
+            if was_being_placed or self._failures_in_a_row >= _MOST_FAILURES_IN_A_ROW:
+                transcript.outputs.append(failure_of(transcript.request.id, error))
 
     def _restart(self) -> None:
         self.executor.transfers.stop()
@@ -253,16 +258,17 @@ class Engine:
 
     def _weights_changed(self) -> bool:
         """If they may have, nothing that has been computed is kept, and the requests under way fail."""
-        file = None if self.failure else self._watch.changed()
-        if file is None:
+        change = None if self.failure else self._watch.change()
+        if change is None:
             return False
         self._running = None
         self._files = None  # saved state is keyed by samples of the weights, which may be as they were
-        message = f"{file.name} was changed while the model was in use"
+        message = f"{change.file.name} was changed while the model was in use"
         for transcript in self._under_way():
             transcript.outputs.append(Failure(transcript.request.id, f"{message}."))
         self._restart()
-        if reloaded := self._load_again():
+        reloaded = None if change.certain else self._load_again()
+        if reloaded:
             log.warning("%s, and has been loaded again. No more state will be saved to disk.", message)
             self.loaded = reloaded
             self._start_afresh()
@@ -273,9 +279,11 @@ class Engine:
         return True
 
     def _load_again(self) -> LoadedModel | None:
-        """Only if the files seem to be the same, as when a backup has put their times back."""
+        """For files that may be just as they were, as when a backup has put their times back. Never another model."""
+        if not self.loaded.weights.watch.all_at_their_paths():
+            return None
         try:
             reloaded = LoadedModel(self._folder, self._options, self.loaded.ops)
-            return reloaded if reloaded.fingerprint() == self._fingerprint else None
+            return reloaded if reloaded.fingerprint() == self.loaded.fingerprint() else None
         except LeydenError:
             return None

@@ -47,7 +47,7 @@ class TokenSequence:
         return self._key
 
     def query(self) -> Query:
-        return Query(self.salt, self.key, limit=len(self.tokens))
+        return Query(self.salt, self.key, limit=len(self.tokens), owner=self.number)
 
 
 class LookAheadSequence(TokenSequence):
@@ -127,7 +127,7 @@ class RequestSequence(TokenSequence):
     def query(self) -> Query:
         """Its last token is always computed, for its logits; and so is every token that is still to be scored."""
         limit = len(self.scores) if self.scoring else len(self.tokens) - 1
-        return Query(self.salt, self.key, limit, self.request.boundaries)
+        return Query(self.salt, self.key, limit, self.request.boundaries, self.number)
 
     def append(self, token: int, logprobs: Logprobs | None, drafted: bool = False, rejected: int = 0) -> Token:
         self.sampler.accept(token)

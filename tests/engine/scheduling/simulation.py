@@ -25,7 +25,8 @@ class Simulation:
     def __init__(
         self, budget=10**9, capacity=10**8, slot_bytes=128, max_running=8, step_tokens=64, folder=None, checked=True
     ):
-        self.model = fakes.Model(budget, slot_bytes)
+        """Unless it is `checked`, no state is computed, and pages have their real size."""
+        self.model = fakes.Model(budget, slot_bytes, fakes.PAGE if checked else 64)
         self.memory, self.totals, self.checked = self.model.memory, Totals(), checked
         self.cache = PrefixCache(self.memory, capacity, saving=bool(folder))
         self.disk = folder and self.model.disk(folder, limit=5000 if checked else 10**9)

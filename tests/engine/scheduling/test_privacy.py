@@ -1,4 +1,4 @@
-"""Whatever a client does, what it is told does not depend on a secret that it has not guessed in full."""
+"""What a client is told does not depend on a secret that it has not guessed in full, while the cache has room."""
 
 import random
 
@@ -52,3 +52,36 @@ def test_nearly_right_guesses_are_told_the_same_as_wrong_ones(seed, tmp_path):
     nearly_guessed = attack(seed, [1] * (SECRET_TOKENS - 1) + [3], tmp_path / "a")
     never_guessed = attack(seed, [4] * SECRET_TOKENS, tmp_path / "b")
     assert nearly_guessed == never_guessed
+
+
+@pytest.mark.parametrize("slot_bytes", [0, 128])
+@pytest.mark.parametrize("start", [5, 64, 100])
+@pytest.mark.parametrize("suffix", [[], [9] * 20])
+def test_a_right_guess_takes_as_much_of_the_cache_as_a_wrong_one(slot_bytes, start, suffix):
+    """Anyone with the key can read that from /metrics."""
+
+    def bytes_after(guess):
+        simulation, before = Simulation(slot_bytes=slot_bytes, checked=False), list(range(100, 100 + start))
+        simulation.cached(before + [1] * SECRET_TOKENS + [8] * 70)
+        simulation.cached(before + guess + suffix)
+        return simulation.cache.tree.used_bytes
+
+    for known in range(SECRET_TOKENS):
+        assert bytes_after([1] * known + [1]) == bytes_after([1] * known + [2])
+
+
+@pytest.mark.parametrize("slot_bytes", [0, 128])
+def test_a_reply_that_is_made_to_give_way_leaves_no_place_for_others_to_resume(slot_bytes):
+    simulation, prompt = Simulation(max_running=2, slot_bytes=slot_bytes), list(range(100, 170))
+    replies = [simulation.add(prompt, 40, group=-1) for _ in range(2)]
+    while len(simulation.times(replies[1])) < 2:
+        simulation.step()
+    for n in range(8):
+        simulation.add([n])
+        for _ in range(3):
+            simulation.step()
+    simulation.finish()
+    assert simulation.totals.preemptions == 8
+    assert simulation.totals.computed_tokens == 69 + 2 * 40 + 8
+    guesses = [[*replies[1].tokens[:length], 5] for length in range(72, 100)]
+    assert {simulation.cached(guess) for guess in guesses} == {69}

@@ -84,6 +84,19 @@ def test_a_shorter_prompt_overtakes_a_paused_step_at_once(length):
     assert long.computed == 0
 
 
+@pytest.mark.parametrize("slot_bytes", [0, 128])
+@pytest.mark.parametrize("long_prompts", [1, 2])
+def test_a_short_prompt_does_not_wait_long_for_the_start_that_it_shares_with_a_long_one(slot_bytes, long_prompts):
+    simulation = large(slot_bytes=slot_bytes)
+    for start in [C[:24], A[:24]][-long_prompts:]:
+        simulation.add(start + LONG, boundaries=[24])
+        simulation.step()
+    short, arrived = simulation.add(A[:24] + B[:8], boundaries=[24]), simulation.now
+    while not simulation.times(short):
+        simulation.step()
+    assert simulation.now - arrived < 2
+
+
 def test_the_oldest_prompt_gets_its_share_however_many_shorter_ones_come():
     simulation = large()
     long, starts = simulation.add(LONG[:2000]), iter(range(20_000, 10**6, 100))
@@ -214,6 +227,13 @@ def test_state_is_saved_while_a_reply_runs_and_read_while_another_does(tmp_path)
     assert [second.step() for _ in range(5)] == [{reply: 1}] * 5
     second.transfer_is_done = lambda: True
     assert [second.step() for _ in range(2)] == [{reply: 1}, {reply: 1, prompt: 1}]
+
+
+def test_state_that_was_read_from_disk_is_not_written_again(tmp_path):
+    large(folder=tmp_path).cached(A[:100], reply=10)
+    before = set(tmp_path.glob("109-*"))
+    assert large(folder=tmp_path).cached(A[:100] + [REPLY_TOKEN] * 10 + B) == 109
+    assert set(tmp_path.glob("109-*")) == before
 
 
 def test_a_write_that_failed_is_tried_again(tmp_path, monkeypatch):

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from itertools import islice, takewhile
 
 from leyden.cache.keys import prefix, shared_length
-from leyden.cache.matching import WORTHWHILE, Query, round_down
+from leyden.cache.matching import WORTHWHILE, Match, Query, round_down
 from leyden.engine.scheduling.states import StateManager
 from leyden.engine.sequences import RequestSequence
 from leyden.engine.types import Totals
 
+_LONGEST_WAIT = 2  # for another's progress, as a multiple of the time that a request would take by itself
 _Entry = tuple[str, bytes, int, RequestSequence]  # sorts by salt and prompt; the number settles ties
 
 
@@ -21,10 +22,11 @@ def _entry(sequence: RequestSequence) -> _Entry:
 class Admission:
     """Calls take turns, and so do the replies of one call. When memory runs out, the youngest request gives way."""
 
-    def __init__(self, states: StateManager, totals: Totals, max_running: int) -> None:
+    def __init__(self, states: StateManager, totals: Totals, max_running: int, step_tokens: int) -> None:
         self._states = states
         self._totals = totals
         self._max_running = max_running
+        self._step_tokens = step_tokens
         self.waiting: dict[RequestSequence, None] = {}  # ordered sets
         self.running: dict[RequestSequence, None] = {}  # in the order in which they started
         self._running_by_group: Counter[int] = Counter()
@@ -37,17 +39,14 @@ class Admission:
     def remove(self, sequence: RequestSequence, keep: bool) -> None:
         if sequence in self.waiting:
             del self.waiting[sequence]
-            return
-        del self.running[sequence]
-        self._running_by_group[sequence.group] -= 1
-        if not self._running_by_group[sequence.group]:
-            del self._running_by_group[sequence.group]
-        del self._prompts[bisect_left(self._prompts, _entry(sequence)[:3])]
-        self._states.release(sequence, keep)
+        else:
+            self._stop(sequence)
+            self._states.release(sequence, keep)
 
     def put_back(self, sequence: RequestSequence, keep: bool) -> None:
         """It later resumes from the cache, or is computed again."""
-        self.remove(sequence, keep)
+        self._stop(sequence)
+        self._states.release(sequence, keep, will_return=True)
         self.add(sequence)
 
     def grow(self) -> set[RequestSequence]:
@@ -108,6 +107,13 @@ class Admission:
             return None
         return next(other for other in reversed(self.running) if other.group == group)
 
+    def _stop(self, sequence: RequestSequence) -> None:
+        del self.running[sequence]
+        self._running_by_group[sequence.group] -= 1
+        if not self._running_by_group[sequence.group]:
+            del self._running_by_group[sequence.group]
+        del self._prompts[bisect_left(self._prompts, _entry(sequence)[:3])]
+
     def _preempt(self, sequence: RequestSequence) -> None:
         self.put_back(sequence, keep=True)
         self._totals.preemptions += 1
@@ -124,40 +130,58 @@ class Admission:
         """Whether it should wait, because a running request is about to compute a start that they share."""
         states = self._states
         query = sequence.query()
-        for position, leader in self._shared_starts(query):
+        shared = self._most_shared(query)
+        if shared < WORTHWHILE:
+            return False
+        match = states.cache.match(query)
+        own_rows = len(sequence.tokens) - match.position
+        for position, leader in self._leaders(query, match, shared):
             if states.can_keep_at(leader, position):
                 states.keep(leader, position)
                 return False
             # A snapshot that is planned anyway will do, if it is nearly as good.
             near = [other for other in leader.snapshots if position - WORTHWHILE < other <= position]
             position = max(near, default=position)
-            if states.can_stop_at(leader, position):
+            if states.can_stop_at(leader, position) and self._is_worth_the_wait(leader, position, own_rows):
                 leader.snapshots.add(position)
                 sequence.leader = leader, position
                 return True
         return False
 
-    def _shared_starts(self, query: Query) -> Iterator[tuple[int, RequestSequence]]:
+    def _is_worth_the_wait(self, leader: RequestSequence, position: int, own_rows: int) -> bool:
+        """For a request that would otherwise compute `own_rows` itself. Shorter prompts go first, in large steps."""
+        reached = position
+        if not self._states.recurrent:  # no step stops there, so the wait is for the end of the one that passes it
+            reached = max(position, leader.step_end or min(len(leader.tokens), leader.computed + self._step_tokens))
+        leaders_rows = reached - leader.computed
+        in_between = [
+            other for other in self.running if other is not leader and own_rows < other.wanted <= leader.wanted
+        ]
+        rows_in_between = sum(other.wanted for other in in_between)
+        return leaders_rows + rows_in_between <= _LONGEST_WAIT * own_rows
+
+    def _most_shared(self, query: Query) -> int:
+        """With any running prompt, in tokens."""
+        at = bisect_left(self._prompts, (query.salt, query.key))
+        neighbours = [prompt for salt, prompt, _, _ in self._prompts[max(0, at - 1) : at + 1] if salt == query.salt]
+        return max((shared_length(prompt, query.key) for prompt in neighbours), default=0)
+
+    def _leaders(self, query: Query, match: Match, shared: int) -> Iterator[tuple[int, RequestSequence]]:
         """Places well past the cache's at which it could resume from a running prompt, furthest and oldest first.
 
         Like the cache, this goes by whole things alone: even a wait must not show where two prompts part.
         """
-        cache = self._states.cache
-        at = bisect_left(self._prompts, (query.salt, query.key))
-        neighbours = [prompt for salt, prompt, _, _ in self._prompts[max(0, at - 1) : at + 1] if salt == query.salt]
-        shared = max((shared_length(prompt, query.key) for prompt in neighbours), default=0)
-        if shared < WORTHWHILE:
-            return
-        match = cache.match(query)
 
         def worthwhile(position: int) -> bool:
-            return match.position + WORTHWHILE <= position <= query.limit and cache.can_hold(position)
+            return match.position + WORTHWHILE <= position <= query.limit and self._states.cache.can_hold(position)
 
         rounded = round_down(min(shared, query.limit), query.boundaries)
-        if match.known > rounded and worthwhile(match.known - 1):  # it may hold the whole of a running prompt
+        # Prompts that it holds in full. Their state is kept one token before their end.
+        if match.known > rounded and worthwhile(match.known - 1):
             for leader in self._running_with(query.salt, prefix(query.key, match.known)):
                 if leader.prompt_length == match.known:
                     yield match.known - 1, leader
+        # Prompts that share its blocks and boundaries.
         if worthwhile(rounded):
             for leader in self._running_with(query.salt, prefix(query.key, rounded)):
                 yield min(rounded, leader.prompt_length - 1), leader

@@ -11,6 +11,7 @@ import logging
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from leyden.engine.drafting.speculation import Speculation
 from leyden.engine.plan import NONE, Drafting, Forward, Plan, Result, SegmentResult
@@ -24,9 +25,14 @@ from leyden.engine.sequences import LookAheadSequence, RequestSequence, TokenSeq
 from leyden.engine.types import Failure, Output, Totals
 from leyden.errors import EngineError, LeydenError, RequestError
 
-# The prompts in a quick step, and a look-ahead's step: (seconds, least rows).
-QUICK_PROMPTS = (0.1, 4)
-LOOK_AHEAD = (0.25, 8)
+
+class Allowance(NamedTuple):
+    seconds: float
+    least_rows: int  # even if they take longer
+
+
+QUICK_PROMPTS = Allowance(0.1, 4)  # in a quick step
+LOOK_AHEAD = Allowance(0.25, 8)
 _DRAFT_MASK_SECONDS = 0.05  # in a step: a grammar's mask may take milliseconds, and each draft needs one
 log = logging.getLogger(__name__)
 
@@ -48,7 +54,7 @@ class Scheduler:
         self, states: StateManager, speculation: Speculation, totals: Totals, max_running: int, step_tokens: int
     ) -> None:
         self.states = states
-        self.admission = Admission(states, totals, max_running)
+        self.admission = Admission(states, totals, max_running, step_tokens)
         self.look_aheads = LookAheads(states)
         self._turns = Turns(step_tokens, states.rows_to_next_stop)
         self._drafts = DraftSchedule(speculation, states, totals)
@@ -118,7 +124,7 @@ class Scheduler:
         prompts = sorted((sequence for sequence in free if sequence.wanted > 1), key=lambda sequence: sequence.wanted)
 
         short = turns.chunks(prompts) if prompts else {}
-        if sum(short.values()) > self._rows_within(*QUICK_PROMPTS) or any(sequence.scoring for sequence in short):
+        if sum(short.values()) > self._rows_within(QUICK_PROMPTS) or any(sequence.scoring for sequence in short):
             short = {}
         prompts = [sequence for sequence in prompts if sequence not in short]
         has_prompt_work = bool(prompts or turns.prompt_steps)
@@ -156,7 +162,7 @@ class Scheduler:
         ahead = self.look_aheads.current()
         if ahead is None or ahead.restoring:
             return None
-        count = min(self._rows_within(*LOOK_AHEAD), self.states.rows_to_next_stop(ahead))
+        count = min(self._rows_within(LOOK_AHEAD), self.states.rows_to_next_stop(ahead))
         self._planned = _Planned(counts={ahead: count})
         return forward_of([Part(ahead, count)])
 
@@ -170,11 +176,12 @@ class Scheduler:
                 drafts = self._drafts.take(sequence) if with_drafts else []
                 parts.append(request_part(sequence, count, drafts, now + _DRAFT_MASK_SECONDS))
             except Exception as error:
-                self._fail(sequence, error)
+                self._fail(sequence, error, keep=isinstance(error, RequestError))  # it may come again, put right
         return parts
 
-    def _rows_within(self, seconds: float, least: int) -> int:
-        return min(self._step_tokens, max(least, int(seconds / self._seconds_a_row)))
+    def _rows_within(self, allowance: Allowance) -> int:
+        rows = int(allowance.seconds / self._seconds_a_row)
+        return min(self._step_tokens, max(allowance.least_rows, rows))
 
     # Applying
 
@@ -191,7 +198,7 @@ class Scheduler:
             self._turns.prompt_steps.remove(step)
         else:
             self._drafts.learn(_draft_outcomes(planned.drafts, result.segments), seconds)
-        if any(count >= QUICK_PROMPTS[1] for count in planned.counts.values()):
+        if any(count >= QUICK_PROMPTS.least_rows for count in planned.counts.values()):
             self._seconds_a_row = max(seconds, 1e-6) / sum(planned.counts.values())
 
     def _advance(self, sequence: TokenSequence, count: int, drafts: int, result: SegmentResult) -> None:
@@ -230,9 +237,9 @@ class Scheduler:
             finished = output.finish is not None
         return finished
 
-    def _fail(self, sequence: RequestSequence, error: BaseException) -> None:
+    def _fail(self, sequence: RequestSequence, error: BaseException, keep: bool = False) -> None:
         self._outputs.append(failure_of(sequence.request.id, error))
-        self._end(sequence, keep=False)
+        self._end(sequence, keep)
 
     def _end(self, sequence: RequestSequence, keep: bool) -> None:
         del self._requests[sequence.request.id]

@@ -29,6 +29,10 @@ class StateManager:
         self._ended: list[int] = []
 
     @property
+    def recurrent(self) -> bool:
+        return self._memory.recurrent
+
+    @property
     def held_bytes(self) -> int:
         """What running sequences hold, which no eviction can free."""
         return self._memory.size(len(self._page_holds), len(self._placed))
@@ -64,7 +68,7 @@ class StateManager:
         self._disk.apply(result)
         for restore, position in result.restored.items():
             if restore in self._restoring:
-                self._restored(*self._restoring.pop(restore), position)
+                self._restored(*self._restoring.pop(restore), position, restore.guard_at(position))
 
     def place(self, sequence: TokenSequence, match: Match) -> bool:
         """Gives a sequence its state, as far on as the cache allows, if there is memory for all its tokens."""
@@ -96,15 +100,12 @@ class StateManager:
             self._plan_snapshots(sequence, match.known)
         return True
 
-    def release(self, sequence: TokenSequence, keep: bool) -> None:
+    def release(self, sequence: TokenSequence, keep: bool, will_return: bool = False) -> None:
         """With `keep`, what it has computed goes to the cache, unless its state is in the middle of a change."""
         if fallback := self._fallbacks.pop(sequence, None):
             self.cache.confirm(fallback)
         if keep and self.is_steady(sequence):
-            self.keep(sequence, sequence.computed, last_use=True)
-            if isinstance(sequence, RequestSequence) and sequence.computed > sequence.prompt_length:
-                reply = prefix(sequence.key, sequence.computed)
-                self.cache.observe_reply(sequence.salt, reply, sequence.prompt_length)
+            self._keep_last(sequence, will_return)
         if sequence.restoring:
             self._restoring = {job: own for job, own in self._restoring.items() if own[0] is not sequence}
 
@@ -181,6 +182,17 @@ class StateManager:
             if self.can_keep_at(sequence, position):
                 self.keep(sequence, position)
 
+    def _keep_last(self, sequence: TokenSequence, will_return: bool) -> None:
+        position = sequence.computed
+        if not isinstance(sequence, RequestSequence) or position < sequence.prompt_length:
+            self.keep(sequence, position, last_use=True)
+        elif will_return:  # others can bring that about at any token, so only the reply itself may resume here
+            self._keep(sequence, position, sequence.query().private_guard, last_use=True, provisional=True)
+        else:
+            self.keep(sequence, position, last_use=True)
+            if position > sequence.prompt_length:
+                self.cache.observe_reply(sequence.salt, prefix(sequence.key, position), sequence.prompt_length)
+
     def _keep(
         self, sequence: TokenSequence, position: int, guard: bytes, last_use: bool = False, provisional: bool = False
     ) -> Node | None:
@@ -192,7 +204,7 @@ class StateManager:
             sequence.salt, key, sequence.pages, sequence.slot, guard=guard, last_use=last_use, provisional=provisional
         )
 
-    def _restored(self, sequence: TokenSequence, known: int, position: int) -> None:
+    def _restored(self, sequence: TokenSequence, known: int, position: int, guard: bytes) -> None:
         sequence.restoring = False
         if position > sequence.computed:
             sequence.computed = position
@@ -200,7 +212,8 @@ class StateManager:
                 sequence.cached = position
                 if position + WORTHWHILE > known:
                     sequence.miss = None
-            self.keep(sequence, position)
+            self._keep(sequence, position, guard)
+            sequence.last_snapshot = position
         self._plan_snapshots(sequence, known)
 
     def _plan_snapshots(self, sequence: TokenSequence, known: int) -> None:

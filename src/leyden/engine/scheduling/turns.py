@@ -97,16 +97,19 @@ class Turns:
                 step.work = None
         self.prompt_steps = [step for step in self.prompt_steps if step.chunks]
 
+    # Each side earns its share of every second that passes, and pays for the whole of each second that it uses.
+
     def charge_replies(self, seconds: float) -> None:
-        least = -REPLIES_SHARE * LONGEST_REPLY_WAIT
-        self._owed_to_replies = max(least, self._owed_to_replies - (1 - REPLIES_SHARE) * seconds)
+        owed = self._owed_to_replies + REPLIES_SHARE * seconds - seconds
+        self._owed_to_replies = max(owed, -REPLIES_SHARE * LONGEST_REPLY_WAIT)
 
     def charge_prompts(self, step: PromptStep, seconds: float) -> None:
         step.seconds += seconds
         # What replies did not use is not saved up: it would later hold the prompts back for as long.
         self._owed_to_replies = min(0.0, self._owed_to_replies) + REPLIES_SHARE * seconds
-        owed = self._owed_to_oldest + OLDEST_SHARE * seconds
-        self._owed_to_oldest = max(0.0, owed - seconds) if self._oldest in step.chunks else owed
+        self._owed_to_oldest += OLDEST_SHARE * seconds
+        if self._oldest in step.chunks:
+            self._owed_to_oldest = max(0.0, self._owed_to_oldest - seconds)
 
     def _open(self, chunks: Chunks) -> PromptStep:
         self.prompt_steps.append(PromptStep(chunks))
