@@ -26,10 +26,12 @@ _rng = random.Random(0)
 
 @asynccontextmanager
 async def _served(materials: Materials, model: Path, threads: int) -> AsyncIterator[httpx.AsyncClient]:
+    arm = leyden(model, threads)
     async with (
-        leyden(model, threads).start(materials.folder / "stalls.log") as server,
+        arm.start(materials.folder / "stalls.log") as server,
         httpx.AsyncClient(base_url=server.url, timeout=None, trust_env=False) as http,
     ):
+        await arm.ready(server)
         await _complete(http, random_ids(_rng, 256))  # the first step maps most of the weights in
         yield http
 

@@ -12,7 +12,14 @@ import torch
 import transformers
 
 from leyden import LLM, LeydenError, Sampling
-from tests.server.faults.model_files import FORMS, HARMLESS, OVERWRITES, copy_model
+from tests.server.faults.model_files import (
+    FORMS,
+    HARMLESS,
+    OVERWRITES,
+    copy_model,
+    move_the_folder,
+    write_and_put_the_time_back,
+)
 
 ENDLESS = Sampling(seed=0, ignore_eos=True, logprobs=0)
 
@@ -132,19 +139,17 @@ def test_a_model_that_is_moved_replaced_or_deleted_keeps_working(hybrid, tmp_pat
     assert with_a_grammar(llm) == with_a_grammar(untouched)
 
 
-@pytest.mark.parametrize(
-    "harmless", [model_files.move_the_folder, lambda file: file.chmod(0o640)], ids=["move", "chmod"]
-)
+@pytest.mark.parametrize("harmless", [move_the_folder, lambda file: file.chmod(0o640)], ids=["move", "chmod"])
 @pytest.mark.parametrize("answer_between", [True, False])
 def test_an_overwrite_after_a_harmless_change_is_noticed(hybrid, tmp_path, harmless, answer_between):
-    file = model_files.copy_model(hybrid, tmp_path / "model", "safetensors")
+    file = copy_model(hybrid, tmp_path / "model", "safetensors")
     llm = LLM(file.parent)
     prompt = "word " * 60
     before = first(3, llm.complete(prompt, ENDLESS))
     file = harmless(file) or file
     if answer_between:
         assert first(3, llm.complete(prompt, ENDLESS)) == before
-    model_files.write_and_put_the_time_back(file)
+    write_and_put_the_time_back(file)
     after = first(3, LLM(file.parent).complete(prompt, ENDLESS))
     with suppress(LeydenError):
         assert first(3, llm.complete(prompt, ENDLESS)) in (before, after)
