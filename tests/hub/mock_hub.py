@@ -18,6 +18,7 @@ class Hub(ThreadingHTTPServer):
         self.url, self.revisions = f"http://127.0.0.1:{self.server_port}", {}
         self.faults = []  # one for each request of the weights, in turn
         self.requests, self.sent = [], 0
+        self.lists_commits = True
         self.publish(files)
 
     def publish(self, files):
@@ -52,6 +53,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(
                 200, json.dumps({"id": found[1], "sha": commit, "cardData": {"license": "mit"}}).encode()
             )
+        if found[2] == "tree" and found[3] != "main" and not hub.lists_commits:
+            return self.answer(404, b"")
         if found[2] == "tree":
             return self.answer(200, json.dumps([entry(name, data) for name, data in files.items()]).encode())
         return self.download(found[4], files[found[4]])

@@ -74,6 +74,11 @@ def test_a_troubled_download_goes_on_from_where_it_was(hub, faults, extra):
     assert hub.sent == sum(map(len, hub.wanted.values())) + int(extra * len(hub.files[WEIGHTS]))
 
 
+def test_a_mirror_that_lists_only_branches(hub):
+    hub.lists_commits = False
+    assert held(find_model("owner/toy")) == hub.wanted
+
+
 def test_a_part_is_never_served_and_the_next_command_resumes(hub):
     hub.faults = ["cut"] + ["503"] * 10
     for attempt in (lambda: invoke("pull", "owner/toy"), lambda: find_model("owner/toy")):
@@ -225,7 +230,7 @@ def test_the_pin_is_the_published_manifest(shared):
 
 
 def test_the_real_hub(smollm, cache):
-    result = invoke("pull", f"HuggingFaceTB/SmolLM2-135M-Instruct@{smollm.name}")
+    result = invoke("pull", "HuggingFaceTB/SmolLM2-135M-Instruct")
     assert "licence is apache-2.0" in result.stderr
     with (next(cache.rglob(WEIGHTS))).open("rb") as file:
         assert hashlib.file_digest(file, "sha256").hexdigest().startswith("5af571cbf074e6d21a03528d")

@@ -138,7 +138,8 @@ def manifest(source: Source) -> Manifest:
     with speaking_to_the_hub(source):
         info = HfApi().model_info(source.repository, revision=source.revision, timeout=30)
         commit = str(info.sha)
-        tree = HfApi().list_repo_tree(source.repository, revision=commit, recursive=True)
+        # A mirror may list only branches. Files are fetched by commit, and must have the hashes of this listing.
+        tree = HfApi().list_repo_tree(source.repository, revision=source.revision, recursive=True)
         listed = {file.path: file for file in tree if isinstance(file, RepoFile)}
         indexed = INDEX in listed and not source.quant
         index = b"".join(read_from(source, commit, INDEX, 0)) if indexed else b"{}"
