@@ -11,7 +11,7 @@ import pytest
 from leyden.engine.drafting.drafters import FreeDrafter
 from leyden.engine.drafting.lookup import LookupDrafter
 from leyden.engine.engine import Engine
-from leyden.engine.scheduling import scheduler
+from leyden.engine.scheduling import scheduler, turns
 from leyden.engine.types import EngineOptions, LookAhead, Request, Sampling
 from tests.conftest import ARCHITECTURES, DRAFTING
 
@@ -100,9 +100,9 @@ def play(rng, engine, cases, seen):
     [*((model, 8 if model in ("hybrid", "llama") else 2) for model in ARCHITECTURES), ("tiny_nvfp4", 2)],
 )
 def test_random_schedules_never_change_a_bit(request, tmp_path, monkeypatch, model, seeds):
-    monkeypatch.setattr(
-        scheduler, "QUICK_PROMPTS", scheduler.Allowance(0, 20)
-    )  # or a toy's prompts would all be too quick to pause
+    # Or a toy's prompts would all be too quick to pause, and be done before any reply was due.
+    monkeypatch.setattr(scheduler, "QUICK_PROMPTS", scheduler.Allowance(0, 20))
+    monkeypatch.setattr(turns, "LONGEST_REPLY_WAIT", 0)
     folder, seen = request.getfixturevalue(model), Counter()
     cold = Engine(folder, EngineOptions(threads=1, cache_bytes=0, speculate="off"))
     memory, outcomes = Engine(folder, EngineOptions()).memory, set()

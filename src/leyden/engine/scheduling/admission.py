@@ -8,6 +8,7 @@ from itertools import islice, takewhile
 from leyden.cache.keys import prefix, shared_length
 from leyden.cache.matching import WORTHWHILE, Match, Query, round_down
 from leyden.engine.scheduling.states import StateManager
+from leyden.engine.scheduling.turns import longest_companion
 from leyden.engine.sequences import RequestSequence
 from leyden.engine.types import Totals
 
@@ -158,7 +159,10 @@ class Admission:
             other for other in self.running if other is not leader and own_rows < other.wanted <= leader.wanted
         ]
         rows_in_between = sum(other.wanted for other in in_between)
-        return leaders_rows + rows_in_between <= _LONGEST_WAIT * own_rows
+        # Even by itself it would wait for those of them that fill up its step.
+        companions = sum(other.wanted for other in in_between if other.wanted <= longest_companion(own_rows))
+        rows_without_waiting = max(own_rows, min(own_rows + companions, self._step_tokens))
+        return leaders_rows + rows_in_between <= _LONGEST_WAIT * rows_without_waiting
 
     def _most_shared(self, query: Query) -> int:
         """With any running prompt, in tokens."""

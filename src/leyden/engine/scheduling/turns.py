@@ -42,6 +42,11 @@ class PromptStep:
         return max(self.rows, min(sequence.wanted for sequence in self.chunks))
 
 
+def longest_companion(tokens: int) -> int:
+    """The longest prompt that may share a step with one of that length."""
+    return _SIMILAR_WITHIN * max(tokens, _SHORT_TOKENS)
+
+
 def isolated(chunks: Chunks) -> Chunks:
     """A sequence under suspicion gets a step of its own, so that it alone fails if it is to blame."""
     suspect = next((sequence for sequence in chunks if sequence.suspect), None)
@@ -65,7 +70,7 @@ class Turns:
         """A step for the first of these prompts, filled up with others of about its length, shortest first."""
         left = min(self._step_tokens, most_rows or self._step_tokens)
         first, *others = prompts
-        longest = _SIMILAR_WITHIN * max(first.wanted, _SHORT_TOKENS)
+        longest = longest_companion(first.wanted)
         chunks = {}
         for sequence in [first, *sorted(others, key=lambda sequence: sequence.wanted)]:
             if left and sequence.wanted <= longest:
