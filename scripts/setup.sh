@@ -48,9 +48,13 @@ programs() {
 }
 
 user_environment() {
-  current "$root/.venv" pyproject.toml CMakeLists.txt csrc src && return
+  local extras=extract
+  if nvidia-smi -L 2>/dev/null | grep -q '^GPU'; then extras+=,gpu; fi
+  current "$root/.venv" pyproject.toml CMakeLists.txt csrc src && [ "$(cat "$venv/extras" 2>/dev/null)" = "$extras" ] && return
   make_venv
-  install "${root}[extract]"
+  [ "$extras" = extract ] || echo "There is a GPU, so torch and Triton come too: about 3 GB to download." >&2
+  install "${root}[$extras]"
+  echo "$extras" >"$venv/extras"
   programs temporalio-cli:temporal
   echo "$root $stamp" >"$venv/stamp"
 }

@@ -49,6 +49,13 @@ def shared():
     return SHARED
 
 
+@pytest.fixture(scope="session")
+def triton():
+    """It is published only for Linux."""
+    if not importlib.util.find_spec("triton"):
+        unavailable("Triton is not installed")
+
+
 def made_by_shared_tool(size, form):
     @pytest.fixture(scope="session")
     def fixture(shared, tmp_path_factory):

@@ -32,11 +32,8 @@ def logits(folder, tokens, chunks=None, **options):
     pages, parts, position = range(-(-len(tokens) // PAGE_TOKENS)), [], 0
     for count in chunks or [len(tokens)]:
         segment = Segment(count, position, 0, pages)
-        parts.append(
-            runner.logits(
-                runner.forward(tokens[position : position + count], runner.ops.batch([segment])), range(count)
-            )
-        )
+        hidden = runner.forward(tokens[position : position + count], runner.ops.batch([segment]))
+        parts.append(runner.ops.fetch(runner.logits(hidden, range(count))))
         position += count
     return np.concatenate(parts)
 

@@ -29,3 +29,23 @@ class OverloadedError(LeydenError):
 
 class EngineError(LeydenError):
     """The engine could not finish a request that was in order."""
+
+
+class DeviceError(LeydenError):
+    """A GPU was asked for, and cannot be used. `auto` takes the CPU instead, and gives only the cause."""
+
+    def __init__(self, cause: str, remedy: str = "pass --device cpu") -> None:
+        super().__init__(cause, remedy)
+        self.cause = cause
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return f"{self.cause[0].upper()}{self.cause[1:]}: {self.remedy}."
+
+
+class DeviceMemoryError(DeviceError):
+    """The GPU has too little free memory."""
+
+
+class DeviceFaultError(DeviceError):
+    """The GPU failed while it was in use. Nothing on it can be trusted until the process is started again."""

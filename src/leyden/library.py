@@ -28,15 +28,16 @@ class LLM:
         self,
         model: str | Path,
         *,
+        device: str = "auto",
         threads: int | None = None,
         max_model_len: int | None = None,
         cache_bytes: int | None = None,
         speculate: int | str = "auto",
     ) -> None:
-        folder = find_model(model)
         options = EngineOptions(
-            threads=threads, max_model_len=max_model_len, cache_bytes=cache_bytes, speculate=speculate
+            device=device, threads=threads, max_model_len=max_model_len, cache_bytes=cache_bytes, speculate=speculate
         )
+        folder = find_model(model)
         self._engine = Engine(folder, options)
         self._prompter = Prompter(folder)
         self._ids = itertools.count()
@@ -50,6 +51,16 @@ class LLM:
     @property
     def threads(self) -> int:
         return self._engine.info.threads
+
+    @property
+    def device(self) -> str:
+        """`CPU`, or the GPU's name."""
+        return self._engine.info.device
+
+    @property
+    def place(self) -> str:
+        """In words: the device and the kernels, and why if `auto` came to the CPU."""
+        return self._engine.info.place
 
     def chat(
         self,

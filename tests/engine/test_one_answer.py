@@ -16,6 +16,7 @@ from leyden.engine.types import EngineOptions, LookAhead, Request, Sampling
 from tests.conftest import ARCHITECTURES, DRAFTING
 
 LONGEST = 448
+EVENTS = {"batched", "cached", "preempted", "looked ahead", "restored", "drafted", "paused"}
 GRAMMAR = 'start: ("the same words: " /[a-c]{1,5}/)+'
 
 
@@ -107,7 +108,11 @@ def test_random_schedules_never_change_a_bit(request, tmp_path, monkeypatch, mod
     cold = Engine(folder, EngineOptions(threads=1, cache_bytes=0, speculate="off"))
     memory, outcomes = Engine(folder, EngineOptions()).memory, set()
     one_sequence = memory.size(memory.pages_for(LONGEST), 1)
-    for seed in range(seeds):
+    every_outcome = {(4, accepted) for accepted in range(5)}
+    # A schedule follows the clock too, so a few more may be needed before everything has happened.
+    for seed in range(seeds + 6):
+        if seed >= seeds and set(+seen) == EVENTS and outcomes >= every_outcome:
+            break
         rng = random.Random(seed)
         cases = related_requests(rng, cold)
         tight = [memory.size(rng.randint(7, 11), 2), rng.choice([one_sequence, memory.size(10, 2)])]
@@ -131,8 +136,8 @@ def test_random_schedules_never_change_a_bit(request, tmp_path, monkeypatch, mod
             play(rng, engine, cases, seen)
             engine.close()
             outcomes |= oracle.outcomes if oracle else set()
-    assert set(+seen) == {"batched", "cached", "preempted", "looked ahead", "restored", "drafted", "paused"}
-    assert outcomes >= {(4, accepted) for accepted in range(5)}
+    assert set(+seen) == EVENTS
+    assert outcomes >= every_outcome
 
 
 @pytest.mark.parametrize("model", DRAFTING)

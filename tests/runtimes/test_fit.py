@@ -40,7 +40,9 @@ def test_the_engine_leaves_for_state_what_fit_does(request, monkeypatch, model, 
     monkeypatch.setattr(machine, "memory_limit", lambda: limit)
     loaded = LoadedModel(folder, EngineOptions(speculate=speculate))
     found = fit(*Reference.of(folder).described, cpu(limit), Demand(context=4096, mtp=speculate == "auto"))
-    assert loaded.state_bytes == limit - loaded.weights.used_bytes - found.workspace_bytes - found.grammar_bytes
+    assert (
+        loaded.capacity.state_bytes == limit - loaded.weights.used_bytes - found.workspace_bytes - found.grammar_bytes
+    )
 
 
 @pytest.mark.parametrize("change", [{"n_routed_experts": 1 << 30}, {"hidden_size": 1 << 30}])
@@ -87,3 +89,9 @@ def test_what_is_not_known_is_said_to_be(llama, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "novel"}')
     found = fitted(tmp_path, "--gpu", "a100")
     assert (found["kv_bytes"], found["largest_context"], len(found["unknown"])) == (None, None, 2)
+
+
+def test_lightning_fits_a_24_gb_card_on_leydens_engine_with_a_context_of_32768():
+    found = fitted("lightning", "--runtime", "leyden", "--gpu", "rtx-4090", "--context", 32768)
+    assert (found["fits"], found["kv_bytes"]) == (True, 32768 * 6144)
+    assert not fitted("lightning-bf16", "--runtime", "leyden", "--gpu", "rtx-4090", status=1)["fits"]

@@ -71,6 +71,12 @@ def test_auto_picks_for_the_hardware(model, gpu, recipe):
     assert f"Recipe {recipe}," in planned(model, "--gpu", gpu)[1]
 
 
+def test_leydens_own_gpu_recipe_is_taken_when_it_is_asked_for():
+    words, remarks = planned("lightning", "--gpu", "h100", "--runtime", "leyden")
+    assert "Recipe leyden/gpu," in remarks
+    assert ("serve" in words, value(words, "--device")) == (True, "auto")
+
+
 def test_options_replace_a_recipes_flags():
     flags = ["--speculate", "mtp", "--max-model-len", 4096, "--tp", 4, "--nodes", 2, "--node-rank", 1, "--head", "h"]
     words, _ = planned("lightning", "--gpu", "b200", *flags, "--", "--seed", "{x}")

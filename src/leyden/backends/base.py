@@ -1,19 +1,19 @@
 """The contract of every op. Models call these, on tensors that they do not look inside.
 
 A tensor is float32 [rows, columns], one row a token. An output row depends only on its own input
-row and on its sequence's state; in the CPU back end that holds to the bit, on any number of threads.
+row and on its sequence's state; on a CPU or a GPU that holds to the bit, however a step is cut up.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from leyden.backends.sampling import Ints, SamplingBatch, TopLogprobs
 from leyden.checkpoint.formats import Floats, Weight
 
 PAGE_TOKENS = 64
 SMALL_STEP_TOKENS = 16  # few enough for the outputs of all a step's ops to be kept until it ends
-LOGIT_ROWS = 32  # the most rows of logits that exist at once, however many rows a step samples or scores
+LOGIT_ROWS = 32  # a host back end's `logit_rows`
 # Saved state is keyed by this. Raise it with any change to the bits that a model computes or to their layout.
 ARITHMETIC_VERSION = 3
 
@@ -24,6 +24,8 @@ Experts: TypeAlias = Any
 Routing: TypeAlias = Any
 Batch: TypeAlias = Any
 StatePart: TypeAlias = Any
+# A pass through a model, from tokens to the tensors that are wanted. It may call only `embed`, `split` and arithmetic.
+Layers: TypeAlias = Callable[[Sequence[int], Batch], Sequence[Tensor]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,8 +62,15 @@ class Backend(Protocol):
     def name(self) -> str:
         """Names the arithmetic: back ends of one name and ARITHMETIC_VERSION give the same bits."""
 
+    @property
+    def logit_rows(self) -> int:
+        """The most rows of logits that may exist at once, however many rows a step samples or scores."""
+
     def kernel_seconds(self) -> float:
-        """Spent in compiled arithmetic so far, not counting sampling."""
+        """Spent so far in compiled arithmetic, or in waiting for a device."""
+
+    def finish(self) -> None:
+        """Returns once a device has done all that it was given, so that the work can be timed."""
 
     # Preparing weights, state and a step's indices
 
@@ -75,12 +84,17 @@ class Backend(Protocol):
     def page_bytes(self, kv_heads: int, head_dim: int) -> int:
         """The size of one layer's keys and values for PAGE_TOKENS tokens."""
 
-    def store(self, blocks: int, part_bytes: Sequence[int]) -> StateStore: ...
+    def store(self, blocks: int, part_bytes: Sequence[int], frames: int | None = None) -> StateStore:
+        """A device holds only `frames` of the blocks at a time, which must be enough for any one step."""
 
     def batch(self, segments: Sequence[Segment]) -> Batch: ...
 
-    def queued(self, batch: Batch, layers: Callable[[], Tensor]) -> Tensor:
-        """The result of `layers`, whose ops may be put off until it returns: only `embed`, `split` and arithmetic."""
+    def queued(self, layers: Layers, tokens: Sequence[int], batch: Batch) -> Sequence[Tensor]:
+        """The result of `layers`, whose ops may be put off until it returns.
+
+        They may also be recorded, over stand-ins for the tokens and the batch, and replayed whenever equal `layers`
+        come again. What is tentative in the batch must be committed before the next call.
+        """
 
     def commit(self, batch: Batch, counts: Sequence[int]) -> None:
         """Advances the recurrent state by that many of each segment's tentative rows, from the inputs that they had."""
@@ -208,3 +222,22 @@ class Backend(Protocol):
 
     def logprobs(self, logits: Tensor, tokens: Sequence[int], count: int) -> TopLogprobs:
         """Of each row's token, and of its `count` likeliest. Ties go to the lower id. None is below LEAST_LOGPROB."""
+
+
+class StepAhead(Protocol):
+    """A step of replies that is under way although it has not been planned. It changes no state until it is adopted."""
+
+    def adopt(self, rows: Sequence[int]) -> Sequence[Tensor]:
+        """Advances the sequences of those rows, and gives those rows of the result."""
+
+    def drop(self) -> None: ...
+
+
+@runtime_checkable
+class RunsAhead(Protocol):
+    """A back end whose device can compute the next step of replies while the host prepares it."""
+
+    def sample_and_go_on(
+        self, logits: Tensor, settings: SamplingBatch, layers: Layers, batch: Batch
+    ) -> tuple[Ints, StepAhead | None]:
+        """`sample`, and if there is room, a start on `layers` for the tokens drawn: one in each segment of `batch`."""

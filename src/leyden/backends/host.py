@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from leyden.backends.base import SMALL_STEP_TOKENS, Segment
+from leyden.backends.base import LOGIT_ROWS, SMALL_STEP_TOKENS, Layers, Segment
 from leyden.backends.buffers import Buffers, anonymous
 from leyden.backends.host_sampling import edited, likeliest
 from leyden.backends.sampling import LEAST_LOGPROB, Ints, SamplingBatch, TopLogprobs
@@ -89,6 +89,8 @@ class HostBatch:
 
 
 class HostOps(ABC):
+    logit_rows = LOGIT_ROWS
+
     def __init__(self) -> None:
         self._output = Buffers().floats
 
@@ -129,8 +131,11 @@ class HostOps(ABC):
     def batch(self, segments: Sequence[Segment]) -> HostBatch:
         return HostBatch(segments, self)
 
-    def queued(self, batch: HostBatch, layers: Callable[[], Floats]) -> Floats:
-        return layers()
+    def queued(self, layers: Layers, tokens: Sequence[int], batch: HostBatch) -> Sequence[Floats]:
+        return layers(tokens, batch)
+
+    def finish(self) -> None:
+        return None  # each op has ended by the time that it, or `queued`, returns
 
     def commit(self, batch: HostBatch, counts: Sequence[int]) -> None:
         segments = []
@@ -152,7 +157,7 @@ class HostOps(ABC):
     def constant(self, values: Floats | Sequence[float]) -> Floats:
         return np.ascontiguousarray(values, np.float32)
 
-    def store(self, blocks: int, part_bytes: Sequence[int]) -> HostStore:
+    def store(self, blocks: int, part_bytes: Sequence[int], frames: int | None = None) -> HostStore:
         return HostStore(blocks, part_bytes)
 
     def embed(self, table: Weight, ids: Sequence[int]) -> Floats:

@@ -1,11 +1,12 @@
 """How a back end says what a step needs: the model is built over stand-ins, and run on shapes instead of values."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
-from leyden.backends.base import Backend, Tensor
+from leyden.backends.base import Backend, Batch, Tensor
 from leyden.checkpoint.formats import Floats, Weight
 from leyden.errors import CheckpointError
 
@@ -20,6 +21,15 @@ class Workspace(Protocol):
         """The most that is ever held, if no step has more tokens than that."""
 
 
+@dataclass(frozen=True)
+class TracedModel:
+    """The parts of a step: `forward` gives the hidden rows, which the predictor and then the head take in."""
+
+    forward: Callable[[Sequence[int], Batch], Tensor]
+    predictor: Callable[[Sequence[int], Tensor, Batch], None] | None
+    head: Callable[[Tensor], Tensor]
+
+
 class DryRun(Protocol):
     """A back end's twin, which computes and allocates nothing but notes what the real one would hold."""
 
@@ -27,13 +37,7 @@ class DryRun(Protocol):
     def ops(self) -> Backend:
         """To build a model on. It has only the ops that a model's layers call."""
 
-    def trace(
-        self,
-        forward: Callable[[], Tensor],
-        predictor: Callable[[Tensor], None] | None,
-        head: Callable[[Tensor], Tensor],
-    ) -> Workspace:
-        """Runs a step of one token: `forward` gives the hidden row, which the predictor and then the head take in."""
+    def trace(self, model: TracedModel) -> Workspace: ...
 
 
 class StandInWeights:

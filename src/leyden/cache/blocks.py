@@ -1,5 +1,6 @@
 """Reference-counted blocks of state, under one budget of bytes. Only numbers are handled here, never content."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -69,6 +70,7 @@ class Memory:
     slots: Blocks
     budget: int
     page_tokens: int
+    most_held_pages: float = math.inf  # by running sequences, whose pages must all be on a device at once
 
     @property
     def recurrent(self) -> bool:

@@ -1,6 +1,7 @@
 """The `leyden` command. Each command imports what it needs when it runs."""
 
 import sys
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Annotated
 
@@ -18,19 +19,22 @@ from leyden.cli.models import models, pull, remove, verify
 from leyden.cli.profile import profile
 from leyden.cli.record import record
 from leyden.cli.report import report
+from leyden.cli.selftest import selftest
 from leyden.cli.serve import serve
 from leyden.cli.services import down, logs, ps, recipes
 from leyden.cli.up import up
 from leyden.errors import LeydenError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for panel, commands in {
-    "Engine": (chat, serve, connect, profile),
+_PANELS: dict[str, Sequence[Callable[..., None]]] = {
+    "Engine": (chat, serve, connect, profile, selftest),
     "Models": (pull, verify, models, remove, fit),
     "Hosting": (up, ps, logs, down, recipes),
     "Lab": (check, bench, record, compare, report),
     "Extraction": (extract, judge, worker),
-}.items():
+}
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for panel, commands in _PANELS.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)
 

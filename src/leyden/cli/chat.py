@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
-from leyden.cli.options import Force, MaxModelLen, Model, Speculate, Threads, speculation
+from leyden.cli.options import Device, Force, MaxModelLen, Model, Speculate, Threads, speculation
 from leyden.errors import RequestError
 
 if TYPE_CHECKING:
@@ -44,11 +44,7 @@ def _answer(llm: LLM, messages: list[dict[str, str]], sampling: Sampling) -> dic
     print(flush=True)
     rate = f" at {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s" if len(times) > 1 else ""
     cut = ", cut off at the limit" if delta.finish_reason == "length" else ""
-    print(
-        f"[first token in {times[0] - start:.2f} s; {len(times)} tokens{rate}{cut}; "
-        f"{llm.kernels} kernels, {llm.threads} threads]",
-        file=sys.stderr,
-    )
+    print(f"[first token in {times[0] - start:.2f} s; {len(times)} tokens{rate}{cut}; {llm.place}]", file=sys.stderr)
     return {"role": "assistant", "content": content, "reasoning_content": reasoning}
 
 
@@ -83,6 +79,7 @@ def chat(
     seed: Annotated[int | None, typer.Option(help="Repeat a sampled reply.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The longest reply.")] = None,
     max_model_len: MaxModelLen = None,
+    device: Device = "auto",
     threads: Threads = None,
     speculate: Speculate = "auto",
     force: Force = False,
@@ -93,8 +90,8 @@ def chat(
 
     sampling = Sampling(temperature=temperature, seed=seed, max_tokens=max_tokens)
     if not force:
-        require_room(model, max_model_len, speculate)
-    llm = LLM(model, threads=threads, max_model_len=max_model_len, speculate=speculation(speculate))
+        require_room(model, device, max_model_len, speculate)
+    llm = LLM(model, device=device, threads=threads, max_model_len=max_model_len, speculate=speculation(speculate))
     if prompt is None:
         _converse(llm, sampling)
     else:

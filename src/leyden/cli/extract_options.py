@@ -70,7 +70,7 @@ def source_of(
     if not work:
         return ModelSource(name)
     try:
-        require_room(model, None, "auto")
+        require_room(model, device="auto", context=None, speculate="auto")
     except LeydenError as error:
         raise LeydenError(
             str(error).replace("--force tries", "`leyden serve --force`, with --url here, tries")

@@ -77,6 +77,8 @@ def fit(
     chosen_runtime, chosen_gpu = sizing.runtime_and_gpu(reference, runtime, named_gpu, speculate)
     if tensor_parallel and not chosen_gpu:
         raise typer.BadParameter("it needs a GPU.", param_hint="--tp")
+    if (tensor_parallel or 1) > 1 and chosen_runtime == "leyden":
+        raise typer.BadParameter("Leyden's engine uses one GPU.", param_hint="--tp")
     device = chosen_gpu or sizing.measured_cpu()
     demand = sums.Demand(
         runtime=chosen_runtime,

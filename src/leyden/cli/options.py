@@ -8,6 +8,13 @@ import typer
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A folder, a GGUF, owner/model[:QUANT] on Hugging Face, or `lightning`.")
 ]
+Device = Annotated[
+    str,
+    typer.Option(
+        metavar="auto|cpu|cuda[:N]|interpreter",
+        help="auto takes a GPU if the model fits on it and it passes a self-test. interpreter is for tests.",
+    ),
+]
 Force = Annotated[bool, typer.Option("--force", help="Start even if the model does not fit in memory.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="Compute threads.", show_default="one for each usable core")]
 MaxModelLen = Annotated[

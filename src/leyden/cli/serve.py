@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from leyden.cli.options import Force, MaxModelLen, Model, Speculate, Threads, size_option, speculation
+from leyden.cli.options import Device, Force, MaxModelLen, Model, Speculate, Threads, size_option, speculation
 from leyden.keys import read_or_create_key
 
 
@@ -17,10 +17,13 @@ def serve(
     allow_origin: Annotated[list[str] | None, typer.Option(metavar="URL", help="A web page that may call.")] = None,
     served_model_name: Annotated[str | None, typer.Option(help="Its name in the API.", show_default="MODEL")] = None,
     max_model_len: MaxModelLen = None,
+    device: Device = "auto",
     threads: Threads = None,
     speculate: Speculate = "auto",
     kv_cache_dtype: Annotated[Literal["auto", "float16", "int8"], typer.Option(help="auto is float16.")] = "auto",
-    max_num_seqs: Annotated[int, typer.Option(min=1, help="Requests in a batch.")] = 16,
+    max_num_seqs: Annotated[
+        int | None, typer.Option(min=1, help="Requests in a batch.", show_default="16, or on a GPU up to 256")
+    ] = None,
     max_queue: Annotated[int, typer.Option(min=0, help="Requests that may wait. More get a 429.")] = 256,
     prefix_cache: Annotated[bool, typer.Option(help="Keep the state of conversations, and look ahead.")] = True,
     cache_size: Annotated[int | None, size_option("Memory for that state.", "half of what is left")] = None,
@@ -44,6 +47,7 @@ def serve(
         raise typer.BadParameter("it needs --cache-dir.", param_hint="--cache-dir-size")
     log_to_stderr()
     options = EngineOptions(
+        device=device,
         threads=threads,
         max_model_len=max_model_len,
         kv_cache_dtype=kv_cache_dtype,
@@ -56,5 +60,5 @@ def serve(
     access = Access.of(host, read_or_create_key(api_key_file) if api_key_file else None, allow_origin or ())
     with run.listen(host, port, access) as listener:
         if not force:
-            require_room(model, max_model_len, speculate, kv_cache_dtype == "int8")
+            require_room(model, device, max_model_len, speculate, kv_cache_dtype == "int8")
         run.serve(listener, find_model(model), served_model_name or model, options, max_queue, access)

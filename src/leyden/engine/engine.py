@@ -1,13 +1,15 @@
 """The step loop: plan, run, apply. And what happens when one of those does not reach its end."""
 
 import logging
+import math
 import secrets
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
-from leyden.backends.base import PAGE_TOKENS, Backend
+from leyden.backends.base import PAGE_TOKENS, Backend, RunsAhead
 from leyden.cache.blocks import Blocks, Memory
 from leyden.cache.disk import DiskStore
 from leyden.cache.files import StateFiles
@@ -23,9 +25,9 @@ from leyden.engine.scheduling.scheduler import Scheduler, failure_of
 from leyden.engine.scheduling.states import StateManager
 from leyden.engine.scheduling.transfers import DiskSchedule
 from leyden.engine.sequences import RequestSequence, end_ids
-from leyden.engine.types import EngineOptions, Failure, Load, LookAhead, Output, Request, Token, Totals
+from leyden.engine.types import CPU, EngineOptions, Failure, Load, LookAhead, Output, Request, Token, Totals
 from leyden.engine.watch import WeightsWatch
-from leyden.errors import LeydenError
+from leyden.errors import CheckpointError, DeviceFaultError, LeydenError
 
 _POLL_SECONDS = 0.002  # while only other threads have work
 _MOST_FAILURES_IN_A_ROW = 3  # that are no one request's, with no output between them; then all requests fail
@@ -59,12 +61,14 @@ class Engine:
         self._options = options
         self._defaults = GenerationDefaults.read(folder)
         self.loaded = LoadedModel(folder, options, ops)
-        self._watch = WeightsWatch(self.loaded.weights)
+        self._watch: WeightsWatch | None = WeightsWatch(self.loaded.weights)
         self.info = self.loaded.info
         self.drafters = default_drafters(has_predictor=self.loaded.predictor is not None)
         self.failure: str | None = None  # why it answers nothing more
         self._grammars = Grammars(TokenizerSource(folder), self.info.vocab_size)
         self._fingerprint = self.loaded.fingerprint() if options.cache_dir else ""
+        if self.loaded.info.device != CPU:
+            self._stop_watching()
         self._files = None
         if options.cache_dir:
             self._files = StateFiles(options.cache_dir, options.cache_dir_bytes, self._fingerprint)
@@ -86,7 +90,7 @@ class Engine:
             **vars(self._totals),
             running=len(scheduler.admission.running),
             looking_ahead=len(scheduler.look_aheads),
-            running_share=scheduler.states.held_bytes / self.memory.budget,
+            running_share=scheduler.states.held_share,
             cache_bytes=scheduler.states.cache.tree.used_bytes,
             kernel_seconds=self.loaded.ops.kernel_seconds(),
             failure=self.failure,
@@ -123,8 +127,14 @@ class Engine:
         return self._new_outputs()
 
     def warm(self) -> bool:
-        """Maps a little more of the weights in, for an engine with nothing to do. Returns whether there was any."""
-        return not self.failure and next(self.loaded.warming, False)
+        """For an engine with nothing to do: maps in more weights, or compiles more kernels. Returns whether it did."""
+        try:
+            return not self.failure and next(self.loaded.warming, False)
+        except DeviceFaultError as error:
+            self._attempt(partial(self._give_up, error))
+        except Exception:  # the step that needs this will try again, and fail alone if it must
+            log.exception("The engine could not warm up")
+        return False
 
     def close(self) -> None:
         """Ends all work, and saves what is not yet on disk."""
@@ -206,6 +216,9 @@ class Engine:
         plan, self._running = self._running, None
         if self._weights_changed():
             return
+        if isinstance(error, DeviceFaultError):
+            self._give_up(error)
+            return
         only_work_was_cut = plan is not None and self.executor.upkeep_done is plan and not (error and plan.work is None)
         if only_work_was_cut:
             if error:
@@ -214,6 +227,13 @@ class Engine:
             return
         if error:
             self._blame(error)
+        self._restart()
+
+    def _give_up(self, fault: DeviceFaultError) -> None:
+        """After a fault a GPU refuses all work from this process, and what it last computed may be wrong."""
+        log.error("%s", fault, exc_info=fault.__cause__)
+        self.failure = str(fault)
+        self._files = None
         self._restart()
 
     def _blame(self, error: Exception) -> None:
@@ -239,8 +259,10 @@ class Engine:
         loaded = self.loaded
         options = self._options
         layout = loaded.model.layout
-        self.memory = Memory(Blocks(layout.page_bytes), Blocks(layout.slot_bytes), loaded.state_bytes, PAGE_TOKENS)
-        cache = PrefixCache(self.memory, loaded.cache_bytes, saving=self._files is not None)
+        capacity = loaded.capacity
+        pages, slots = Blocks(layout.page_bytes), Blocks(layout.slot_bytes)
+        self.memory = Memory(pages, slots, capacity.state_bytes, PAGE_TOKENS, capacity.page_frames or math.inf)
+        cache = PrefixCache(self.memory, capacity.cache_bytes, saving=self._files is not None)
         disk = self._disk_schedule = None
         if self._files:
             disk = DiskStore(self._files, self._fingerprint, self.memory, loaded.state.pages, loaded.state.slots)
@@ -250,15 +272,22 @@ class Engine:
             StateManager(self.memory, cache, self._disk_schedule),
             Speculation(self.drafters, options.drafts),
             self._totals,
-            options.max_num_seqs,
-            options.step_tokens,
+            capacity.streams,
+            capacity.step_tokens,
+            runs_ahead=isinstance(loaded.ops, RunsAhead),
         )
 
     # When the weights change
 
+    def _stop_watching(self) -> None:
+        """A device has its own copy, so only a change while that was being made can matter."""
+        if self._watch and (change := self._watch.change()):
+            raise CheckpointError(f"{change.file.name} was changed while it was being loaded; start Leyden again.")
+        self._watch = None
+
     def _weights_changed(self) -> bool:
         """If they may have, nothing that has been computed is kept, and the requests under way fail."""
-        change = None if self.failure else self._watch.change()
+        change = None if self.failure or not self._watch else self._watch.change()
         if change is None:
             return False
         self._running = None

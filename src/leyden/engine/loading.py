@@ -1,24 +1,21 @@
 """A loaded model with its back end and the memory for its state."""
 
-import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from leyden.backends import machine
 from leyden.backends.base import ARITHMETIC_VERSION, Backend, Batch, StateStore, Tensor
-from leyden.backends.cpu.backend import CpuBackend
-from leyden.backends.cpu.dry_run import CpuDryRun
-from leyden.backends.reference import ReferenceBackend
-from leyden.checkpoint.sizes import Sizes
+from leyden.backends.gpu.backend import GpuBackend
 from leyden.checkpoint.weights import Weights, read_config
-from leyden.engine.types import EngineInfo, EngineOptions
+from leyden.engine import capacity
+from leyden.engine.device_choice import choose_backend
+from leyden.engine.types import CPU, EngineInfo, EngineOptions
 from leyden.errors import LeydenError
 from leyden.hub.locate import Reference
-from leyden.models import architecture, memory
+from leyden.models import architecture
 from leyden.models.base import ModelState
-from leyden.models.config import ModelConfig
-from leyden.models.footprint import Footprint
 
 MAX_THREADS = 1024
 
@@ -37,57 +34,66 @@ def thread_count(asked: int | None) -> int:
     return threads
 
 
-def _backend(options: EngineOptions, threads: int) -> Backend:
-    kernels = options.kernels or os.environ.get("LEYDEN_KERNELS")
-    if kernels == "reference":
-        return ReferenceBackend()
-    return CpuBackend(threads, kernels, narrow_kv=options.kv_cache_dtype == "int8")
+@dataclass(frozen=True)
+class WholePass:
+    """Through every block. It gives the hidden rows for the head, and then the outputs of the blocks in `taps`."""
+
+    loaded: "LoadedModel"
+    taps: tuple[int, ...] = ()
+
+    def __call__(self, tokens: Sequence[int], batch: Batch) -> list[Tensor]:
+        model = self.loaded.model
+        tapped = {}
+        x = model.embed(tokens)
+        for index in range(len(model.block_kinds)):
+            x = model.run_block(index, x, self.loaded.state, batch)
+            if index in self.taps:
+                tapped[index] = x
+        return [model.final_norm(x), *(tapped[index] for index in self.taps)]
 
 
 class LoadedModel:
     def __init__(self, folder: Path, options: EngineOptions, ops: Backend | None = None) -> None:
         threads = thread_count(options.threads)
-        self.ops = ops or _backend(options, threads)
         self.weights = Weights(folder)
         config = architecture(self.weights.config())
+        capacity.check_context(config, options.max_model_len)
+        self.ops, why_cpu = (ops, None) if ops else choose_backend(config, self.weights, options, threads)
         self.model = config.build(self.weights, self.ops)
         self.predictor = self.model.load_predictor() if options.drafts != 0 else None
 
-        available = machine.memory_limit() - self._overhead_bytes(config, options)  # for weights and state
-        weights_fit = self.weights.used_bytes <= available
-        self.warming = self.weights.touch() if weights_fit else iter(())
-        left = memory.state_bytes(available, self.weights.used_bytes)
-        budget, self.cache_bytes = memory.with_cache(left, options.cache_bytes, available)
-        length, self.state_bytes = self._fit_context(options.max_model_len, options.state_bytes or budget, available)
-        self.info = EngineInfo(self.ops.name, threads, self.model.vocab_size, length, self.cache_bytes)
         layout = self.model.layout
-        self.state = ModelState(pages=self._store(layout.page_parts), slots=self._store(layout.slot_parts))
+        with_predictor = self.predictor is not None
+        self.warming: Iterator[bool]
+        if isinstance(self.ops, GpuBackend):
+            self.model.embed([0])  # which loads the embeddings, the last of the weights
+            self.capacity = capacity.on_a_gpu(config, self.ops, options, with_predictor)
+            self.warming = self.ops.rehearse(WholePass(self), tentative=options.drafts != 0)
+            device = self.ops.device.model
+        else:
+            self.capacity = capacity.on_the_host(config, self.weights, layout, options, with_predictor)
+            self.warming = self.weights.touch() if self.capacity.weights_fit else iter(())
+            device = CPU
+        self.state = ModelState(
+            pages=self._store(layout.page_parts, self.capacity.page_frames),
+            slots=self._store(layout.slot_parts, self.capacity.slot_frames),
+        )
+        self.info = EngineInfo(
+            kernels=self.ops.name,
+            threads=threads,
+            vocab_size=self.model.vocab_size,
+            max_model_len=self.capacity.context,
+            cache_bytes=self.capacity.cache_bytes,
+            max_num_seqs=self.capacity.streams,
+            device=device,
+            why_cpu=why_cpu,
+        )
 
-    def _overhead_bytes(self, config: ModelConfig, options: EngineOptions) -> int:
-        """All but weights and state. The reference back end, which is there for checks, borrows the CPU's figures."""
-        sizes = Sizes(self.weights.mapped_bytes, tensors=len(self.weights))
-        dry_run = CpuDryRun(narrow_kv=options.kv_cache_dtype == "int8")
-        footprint = Footprint.of(config, sizes, dry_run, with_predictor=self.predictor is not None)
-        return footprint.workspace_bytes(options.step_tokens) + footprint.grammar_bytes
-
-    def _store(self, part_bytes: Sequence[int]) -> StateStore:
+    def _store(self, part_bytes: Sequence[int], frames: int | None) -> StateStore:
         """Either store can take the whole budget."""
         block_bytes = sum(part_bytes)
-        blocks = self.state_bytes // block_bytes if block_bytes else 0
-        return self.ops.store(blocks, part_bytes)
-
-    def _fit_context(self, length: int | None, budget: int, available: int) -> tuple[int, int]:
-        """The context length, and a budget for state that holds one sequence of that length."""
-        layout = self.model.layout
-        longest = self.model.max_context
-        if length is None:
-            return min(longest, memory.longest_sequence(layout, budget)), budget
-        if not 2 <= length <= longest:
-            raise LeydenError(f"max_model_len must be from 2 to this model's {longest:,} tokens, not {length:,}.")
-        needed = memory.sequence_bytes(layout, length)
-        if needed > max(budget, available):
-            raise LeydenError(f"A context of {length:,} tokens needs {needed >> 20:,} MiB, more than this machine has.")
-        return length, max(budget, needed)
+        blocks = self.capacity.state_bytes // block_bytes if block_bytes else 0
+        return self.ops.store(blocks, part_bytes, frames if block_bytes else 0)
 
     def fingerprint(self) -> str:
         """Equal only where the same tokens leave the same state."""
@@ -97,7 +103,8 @@ class LoadedModel:
 
     def forward(self, tokens: Sequence[int], batch: Batch) -> Tensor:
         """Advances the batch's sequences, and gives the hidden rows that the head reads."""
-        return self.ops.queued(batch, lambda: self.model.forward(tokens, self.state, batch))
+        (hidden,) = self.ops.queued(WholePass(self), tokens, batch)
+        return hidden
 
     def logits(self, hidden: Tensor, rows: Sequence[int]) -> Tensor:
         return self.model.logits(self.ops.take(hidden, rows))

@@ -77,6 +77,8 @@ class Forward:
     taps: Sequence[int] = ()  # the blocks whose outputs are wanted
     # With a key, the step may pause. It goes on when it is planned again, with all of its segments or only some.
     pause_key: int | None = None
+    # Each segment is one token of a reply and has a page for the next, which is likely to be the next step.
+    steady: bool = False
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,13 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from leyden.backends.gpu import presence
 from leyden.cache.matching import Miss
 from leyden.errors import EngineError, LeydenError, RequestError, too_long
 
 MAX_TOP_LOGPROBS = 20
 MAX_DRAFTS = 64
+CPU = "CPU"
 Finish: TypeAlias = Literal["stop", "length"]
 _LIMITS = {  # (whole, least, most)
     "temperature": (False, 0, 100),
@@ -141,12 +143,13 @@ Output: TypeAlias = Token | Failure
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
+    device: str = "cpu"  # or auto, cuda, cuda:N or interpreter
     threads: int | None = None
     max_model_len: int | None = None
     kernels: str | None = None  # a tier, or "reference"; by default LEYDEN_KERNELS, or else the fastest
     kv_cache_dtype: str = "float16"  # or int8
-    max_num_seqs: int = 16
-    step_tokens: int = 1024  # the most rows of prompts in a step
+    max_num_seqs: int | None = None  # by default, as suits the device
+    step_tokens: int | None = None  # the most rows of prompts in a step; likewise
     slice_seconds: float = 0.1  # a step of prompts pauses at its first chance after about this long
     state_bytes: int | None = None  # for running sequences and the cache; by default, what the machine has left
     cache_bytes: int | None = None  # by default half of that; 0 turns the cache off
@@ -157,6 +160,11 @@ class EngineOptions:
     def __post_init__(self) -> None:
         if self.speculate not in ("auto", "off", *range(MAX_DRAFTS + 1)):
             raise LeydenError(f"speculate must be auto, off or a number up to {MAX_DRAFTS}, not {self.speculate!r}.")
+        presence.require(self.device)
+
+    @property
+    def narrow_kv(self) -> bool:
+        return self.kv_cache_dtype == "int8"
 
     @property
     def drafts(self) -> int | None:
@@ -197,6 +205,17 @@ class EngineInfo:
     vocab_size: int
     max_model_len: int
     cache_bytes: int
+    max_num_seqs: int = 1
+    device: str = CPU  # or a GPU's name
+    why_cpu: str | None = None  # if the choice was left to Leyden
+
+    @property
+    def place(self) -> str:
+        """Where and how it computes."""
+        if self.device != CPU:
+            return f"on the {self.device}: {self.kernels}"
+        reason = f"on the CPU ({self.why_cpu}): " if self.why_cpu else ""
+        return f"{reason}{self.kernels} kernels, {self.threads} threads"
 
     def check(self, prompt: Sequence[int], sampling: Sampling) -> None:
         if not prompt:

@@ -1,11 +1,12 @@
 """The memory that a model needs besides its weights, known before any of them is read."""
 
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Self
 
-from leyden.backends.base import Segment
-from leyden.backends.workspace import DryRun, StandInWeights, Workspace
+from leyden.backends.base import Batch, Tensor
+from leyden.backends.workspace import DryRun, StandInWeights, TracedModel, Workspace
 from leyden.checkpoint.sizes import Sizes
 from leyden.models.base import ModelState, StateLayout
 from leyden.models.config import ModelConfig
@@ -61,20 +62,22 @@ class Footprint:
 
     @classmethod
     def of(cls, config: ModelConfig, sizes: Sizes, dry_run: DryRun, *, with_predictor: bool) -> Self:
-        """Builds the model over stand-in weights, and lets the back end watch it compute one token."""
+        """Builds the model over stand-in weights, and lets the back end watch it compute."""
         ops = dry_run.ops
         model = config.build(StandInWeights(), ops)
         layout_without_predictor = deepcopy(model.layout)
         predictor = model.load_predictor() if with_predictor else None
 
         state = ModelState(ops.store(1, model.layout.page_parts), ops.store(1, model.layout.slot_parts))
-        tokens = [0]
-        batch = ops.batch([Segment(count=1, position=0, slot=0, pages=[0])])
-        workspace = dry_run.trace(
-            forward=lambda: model.forward(tokens, state, batch),
-            predictor=(lambda hidden: predictor.remember(tokens, hidden, state, batch)) if predictor else None,
-            head=model.logits,
-        )
+
+        def forward(tokens: Sequence[int], batch: Batch) -> Tensor:
+            return model.forward(tokens, state, batch)
+
+        def remember(tokens: Sequence[int], hidden: Tensor, batch: Batch) -> None:
+            assert predictor
+            predictor.remember(tokens, hidden, state, batch)
+
+        workspace = dry_run.trace(TracedModel(forward, remember if predictor else None, model.logits))
         idle_bytes = (
             _PROCESS_BYTES
             + _TOKENIZER_BYTES_PER_ID * config.vocab_size

@@ -4,6 +4,7 @@ from leyden.backends.base import PAGE_TOKENS
 from leyden.errors import LeydenError
 from leyden.models.base import StateLayout
 
+CPU_STEP_TOKENS = 1024  # the most rows of prompts in a step, by default
 LEAST_STATE_BYTES = 1 << 30  # when the weights do not fit, and are paged in as they are used
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from leyden.backends import machine
+from leyden.backends.gpu import presence
 from leyden.checkpoint.config import Config
 from leyden.checkpoint.sizes import Sizes
 from leyden.errors import LeydenError
@@ -148,6 +149,8 @@ def _launcher(recipe: Recipe, options: HostingOptions) -> tuple[list[str], str |
     if not spec.program:
         if options.image:
             raise LeydenError("Leyden runs as a local program, and takes no --image")
+        if not (recipe.on_cpu or options.program or options.dry or presence.gpu_extra_installed()):
+            raise LeydenError(f"{recipe.name} needs Leyden's extra `gpu`")
         program = shlex.split(options.program) if options.program else [sys.executable, "-m", "leyden"]
         return program, None
     if options.program:
@@ -254,7 +257,7 @@ def _hold_to_memory(choice: Choice) -> None:
     if recipe.runtime == "leyden" and demand.copies > 1:
         spare = device.memory_bytes - fit(config, choice.sizes, device, choice.least_demand).total_bytes
         flags["--cache-size"] = [f"{spare // (2 * demand.copies) >> 20}MiB"]
-    elif recipe.on_cpu:
+    elif recipe.on_cpu or recipe.runtime == "leyden":
         return
     else:
         (share, *_) = flags.get("--gpu-memory-utilization") or flags.get("--mem-fraction-static") or ["0.9"]
@@ -318,14 +321,15 @@ def choose(options: HostingOptions) -> Choice:
     else:
         candidates = _candidates(model, recipes, gpu, options)
         reasons.append(f"The GPU is {gpu.name}." if gpu else "No GPU was found.")
-    refusals: dict[str, str] = {}  # the first of each runtime
+    refusals: dict[str, str] = {}  # the first of each runtime, and both of Leyden's
     for recipe, device in candidates:
         try:
             choice = _apply_recipe(recipe, device, model, options)
         except HubError:
             raise
         except LeydenError as error:
-            refusals.setdefault(recipe.runtime, str(error).rstrip("."))
+            refused = recipe.name if recipe.runtime == "leyden" and not recipe.on_cpu else recipe.runtime
+            refusals.setdefault(refused, str(error).rstrip("."))
             continue
         reasons += [f"Not {name}: {why}." for name, why in refusals.items() if name != recipe.runtime]
         return replace(choice, reasons=reasons + choice.reasons)

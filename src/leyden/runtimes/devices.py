@@ -33,6 +33,7 @@ _KNOWN = {
     r"\bA100\b.*80": Device("a100", "A100 SXM 80 GB", 80 * _GIB, 2.039e12),
     r"\bA100\b": Device("a100-40gb", "A100 40 GB", 40 * _GIB, 1.555e12),
     r"RTX 5090(?! Laptop)": Device("rtx-5090", "RTX 5090", 32 * _GIB, 1.792e12),
+    r"RTX 4090(?! Laptop)": Device("rtx-4090", "RTX 4090", 24 * _GIB, 1.008e12),
     r"\bGB10\b": Device("dgx-spark", "DGX Spark 128 GB", 120 * _GIB, 273e9, unified=True),
     r"RYZEN AI MAX": Device("strix-halo", "Strix Halo 128 GB", 120 * _GIB, 256e9, "amd", unified=True),
 }

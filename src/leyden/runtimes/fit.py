@@ -8,13 +8,13 @@ from leyden.backends.cpu.dry_run import CpuDryRun
 from leyden.checkpoint.config import Config
 from leyden.checkpoint.sizes import Sizes
 from leyden.errors import CheckpointError, LeydenError
-from leyden.models import architecture_for_sizing, memory
+from leyden.models import architecture_for_sizing, gpu_memory, memory
 from leyden.models.config import ModelConfig
 from leyden.models.footprint import Footprint, StateShape
 from leyden.runtimes.devices import Device
 
-STEP_TOKENS = 1024  # the most in a step of Leyden's engine, by default
 _LEAST_CONTEXT = 64
+_WEIGHT_BYTES_PER_TILING_BYTE = 256  # on a GPU each output has a scale, and matrices are padded to whole tiles
 
 
 def gib(size: float) -> str:
@@ -92,9 +92,35 @@ class _LeydenSizer:
             kv=streams * memory.kv_bytes(main, context),
             recurrent=streams * main.slot_bytes,
             mtp_state=streams * mtp_state,
-            workspace=footprint.workspace_bytes(step_tokens=min(streams * context, STEP_TOKENS)),
+            workspace=footprint.workspace_bytes(step_tokens=min(streams * context, memory.CPU_STEP_TOKENS)),
             grammar=footprint.grammar_bytes,
         )
+
+
+class _LeydenGpuSizer:
+    """By the engine's own sharing out of a GPU, with the largest step that leaves room for the state."""
+
+    def __init__(self, config: ModelConfig, sizes: Sizes, device: Device, demand: Demand) -> None:
+        self.max_context = config.max_context
+        self._streams = demand.concurrency
+        with_predictor = _uses_mtp(sizes, demand)
+        self._memory = gpu_memory.GpuMemory(
+            config, demand.concurrency, narrow_kv=demand.narrow_kv, with_predictor=with_predictor
+        )
+        weights = sizes.weights - (0 if with_predictor else sizes.drafter)
+        self._overhead = gpu_memory.DRIVER_BYTES + weights // _WEIGHT_BYTES_PER_TILING_BYTE
+        self._free = device.memory_bytes - weights - self._overhead
+
+    def needs(self, context: int) -> _Needs:
+        footprint, streams = self._memory.footprint, self._streams
+        state = self._memory.state_bytes(streams * gpu_memory.pages_for(context), streams)
+        main = footprint.layout_without_predictor
+        kv = streams * memory.kv_bytes(main, context)
+        recurrent = (streams + 1) * main.slot_bytes
+        mtp_state = streams * memory.kv_bytes(footprint.layout, context) - kv
+        padding = state - kv - recurrent - mtp_state
+        step_tokens = self._memory.step_tokens(self._free, state)
+        return _Needs(kv, recurrent, mtp_state, self._memory.workspace_bytes(step_tokens) + self._overhead + padding)
 
 
 class _OtherRuntimeSizer:
@@ -123,12 +149,16 @@ def _uses_mtp(sizes: Sizes, demand: Demand) -> bool:
     return demand.mtp and sizes.drafter > 0
 
 
-def _sizer(config: Config | None, sizes: Sizes, demand: Demand) -> _Sizer | None:
+def _sizer(config: Config | None, sizes: Sizes, device: Device, demand: Demand) -> _Sizer | None:
     if config is None:
         return None
     try:
-        kind = _LeydenSizer if demand.runtime == "leyden" else _OtherRuntimeSizer
-        return kind(architecture_for_sizing(config), sizes, demand)
+        parsed = architecture_for_sizing(config)
+        if demand.runtime != "leyden":
+            return _OtherRuntimeSizer(parsed, sizes, demand)
+        if device.vendor == "cpu":
+            return _LeydenSizer(parsed, sizes, demand)
+        return _LeydenGpuSizer(parsed, sizes, device, demand)
     except CheckpointError:  # another runtime may know it
         return None
 
@@ -183,7 +213,7 @@ def _decode_ceiling(sizes: Sizes, device: Device, demand: Demand) -> float | Non
 
 
 def fit(config: Config | None, sizes: Sizes, device: Device, demand: Demand) -> Fit:
-    sizer = _sizer(config, sizes, demand)
+    sizer = _sizer(config, sizes, device, demand)
     if sizer is None:
         return _add_up(_Needs(), demand.context or None, sizes, device, demand)
     if demand.context and demand.context > sizer.max_context:
@@ -209,7 +239,7 @@ def advice(config: Config | None, sizes: Sizes, device: Device, demand: Demand) 
         "a concurrency of 1": replace(demand, concurrency=1),
         "one replica": replace(demand, copies=1),
     }
-    if not device.unified:
+    if not device.unified and demand.runtime != "leyden":
         candidates[f"--tp {2 * demand.devices}"] = replace(demand, devices=2 * demand.devices)
     changes = [change for change, changed in candidates.items() if fit(config, sizes, device, changed).fits]
 

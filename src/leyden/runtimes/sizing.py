@@ -1,22 +1,35 @@
 """From a model's name and a user's options to the inputs of `fit`: the device, the runtime and the drafter."""
 
 from leyden.backends import machine
+from leyden.backends.gpu import presence
 from leyden.errors import CheckpointError, LeydenError
 from leyden.hub.locate import Reference
 from leyden.models import architecture
 from leyden.runtimes import devices
 from leyden.runtimes.devices import Device
-from leyden.runtimes.fit import Demand, require_fit
+from leyden.runtimes.fit import Demand, fit, require_fit
 
 SEPARATE_DRAFTERS = ("dflash", "dspark")  # with weights of their own
 
 
-def require_room(model: str, context: int | None, speculate: str, narrow_kv: bool = False) -> None:
-    """For Leyden's own engine, before any weights are downloaded."""
+def require_room(model: str, device: str, context: int | None, speculate: str, narrow_kv: bool = False) -> None:
+    """For Leyden's own engine, before any weights are downloaded. With `auto`, room on either device will do."""
+    presence.require(device)
     reference = Reference.of(model)
     architecture(reference.config)  # refuses a model that the engine does not run
     demand = Demand(context=context, narrow_kv=narrow_kv, mtp=speculate.lower() not in ("off", "0"))
-    require_fit(model, *reference.described, devices.cpu(machine.memory_limit()), demand)
+    if device.startswith("cuda:"):  # the driver's numbers need not be CUDA's, so that is left to the engine
+        return
+    gpu = _usable_gpu() if device in ("auto", "cuda") else None
+    if gpu and (device == "cuda" or fit(*reference.described, gpu, demand).fits):
+        require_fit(model, *reference.described, gpu, demand)
+    elif device != "cuda":
+        require_fit(model, *reference.described, devices.cpu(machine.memory_limit()), demand)
+
+
+def _usable_gpu() -> Device | None:
+    """This machine's, if Leyden's engine would try it."""
+    return None if presence.why_no_gpu() else devices.local_gpu()
 
 
 def _leyden_runs(model: Reference) -> bool:
@@ -31,15 +44,15 @@ def runtime_and_gpu(
     model: Reference, runtime: str, gpu: Device | None, speculate: str | None
 ) -> tuple[str, Device | None]:
     """Settles the runtime `auto`, and finds this machine's GPU if none is given."""
-    if not gpu and runtime != "leyden":
-        gpu = devices.local_gpu()
+    if not gpu:
+        gpu = _usable_gpu() if runtime == "leyden" else devices.local_gpu()
     if runtime == "auto" and gpu:
         runtime = "llama.cpp" if model.gguf else "vllm"
     elif runtime == "auto":
         runtime = "llama.cpp" if model.gguf and not _leyden_runs(model) else "leyden"
     if runtime == "leyden":
-        if gpu or speculate in SEPARATE_DRAFTERS:
-            raise LeydenError("Leyden's engine runs on CPUs only, and drafts with the MTP or by look-up.")
+        if speculate in SEPARATE_DRAFTERS:
+            raise LeydenError("Leyden's engine drafts only with the MTP or by look-up.")
         architecture(model.config)
     return runtime, gpu
 

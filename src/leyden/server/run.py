@@ -42,15 +42,19 @@ def serve(
 ) -> None:
     with closing(EngineProcess(folder, options)) as engine:
         prompter = Prompter(folder)  # while the engine loads
-        served = ServedModel(name, prompter, engine, options.max_num_seqs + max_queue, access.key)
-        asyncio.run(_serve(listener, served, access))
+
+        async def serve_when_ready() -> None:
+            await engine.ready()
+            served = ServedModel(name, prompter, engine, engine.info.max_num_seqs + max_queue, access.key)
+            await _serve(listener, served, access)
+
+        asyncio.run(serve_when_ready())
     if engine.failure:
         raise EngineError(engine.failure)
 
 
 async def _serve(listener: socket.socket, served: ServedModel, access: Access) -> None:
     app = create_app(served, access)
-    await served.engine.ready()
     config = uvicorn.Config(
         app, log_config=None, access_log=False, lifespan="off", ws="none", timeout_graceful_shutdown=DRAIN_SECONDS
     )
@@ -68,8 +72,8 @@ async def _serve(listener: socket.socket, served: ServedModel, access: Access) -
     info = served.engine.info
     host, port, *_ = listener.getsockname()
     log.info(
-        "Serving %s at http://%s:%d (%s kernels, %d threads, a context of %s tokens, a cache of %s MiB)",
-        served.name, f"[{host}]" if ":" in host else host, port, info.kernels, info.threads,
+        "Serving %s at http://%s:%d (%s, a context of %s tokens, a cache of %s MiB)",
+        served.name, f"[{host}]" if ":" in host else host, port, info.place,
         f"{info.max_model_len:,}", f"{info.cache_bytes >> 20:,}",
     )  # fmt: skip
     gc.freeze()  # or each full collection walks every imported module, in the middle of a request

@@ -387,8 +387,8 @@ def test_ops_that_are_put_off_give_the_same_and_a_failure_leaves_none_behind(ops
         return ops.add(ops.linear(ops.relu2(x + 1), w), ops.linear(x * 2, w))
 
     with pytest.raises(ValueError, match="needs"):
-        ops.queued(batch, lambda: ops.add(layers(), x[:1]))
-    assert_array_equal(ops.queued(batch, layers), layers())
+        ops.queued(lambda *_: [ops.add(layers(), x[:1])], [0, 0], batch)
+    assert_array_equal(*ops.queued(lambda *_: [layers()], [0, 0], batch), layers())
 
 
 def test_a_change_to_the_bits_comes_with_a_new_arithmetic_version(rng):

@@ -1,6 +1,8 @@
 """The scheduler on a stand-in executor, whose model checks every state it is handed and whose clock is made up."""
 
+import dataclasses
 import itertools
+import math
 from collections import Counter
 
 from leyden.cache.disk import Save
@@ -23,15 +25,22 @@ STEP_SECONDS, ROW_SECONDS, SLICE_SECONDS = 0.07, 0.022, 0.45
 
 class Simulation:
     def __init__(
-        self, budget=10**9, capacity=10**8, slot_bytes=128, max_running=8, step_tokens=64, folder=None, checked=True
-    ):
-        """Unless it is `checked`, no state is computed, and pages have their real size."""
+        self, budget=10**9, capacity=10**8, slot_bytes=128, max_running=8, step_tokens=64, folder=None, checked=True,
+        device_pages=None,
+    ):  # fmt: skip
+        """Unless it is `checked`, no state is computed, and pages have their real size.
+
+        With `device_pages` it is a GPU, which holds only so many, and runs a step ahead.
+        """
         self.model = fakes.Model(budget, slot_bytes, fakes.PAGE if checked else 64)
-        self.memory, self.totals, self.checked = self.model.memory, Totals(), checked
+        self.model.memory = dataclasses.replace(self.model.memory, most_held_pages=device_pages or math.inf)
+        self.memory, self.totals, self.checked, self.steady_steps = self.model.memory, Totals(), checked, 0
         self.cache = PrefixCache(self.memory, capacity, saving=bool(folder))
         self.disk = folder and self.model.disk(folder, limit=5000 if checked else 10**9)
         states = StateManager(self.memory, self.cache, folder and DiskSchedule(self.disk, self.memory, self.cache))
-        self.scheduler = Scheduler(states, Speculation([], 0), self.totals, max_running, step_tokens)
+        self.scheduler = Scheduler(
+            states, Speculation([], 0), self.totals, max_running, step_tokens, bool(device_pages)
+        )
         self.now, self.token_times, self.transfer_is_done = 0.0, {}, lambda: True
         self._ids, self._spent, self._transferred = itertools.count(), Counter(), {}
 
@@ -60,6 +69,7 @@ class Simulation:
         everyone = [*self.scheduler.admission.running, self.scheduler.look_aheads._running]
         by_number = {sequence.number: sequence for sequence in everyone if sequence}
         segments = {by_number[n]: segment for n, segment in work.segments.by_sequence().items()} if work else {}
+        self._check_pages(work, segments)
         if fail:
             self._spoil(segments)
             outputs = self.scheduler.abort(None)
@@ -91,6 +101,15 @@ class Simulation:
         sequence = self.add(tokens, **options)
         self.finish()
         return sequence.cached
+
+    def _check_pages(self, work, segments):
+        held = {page for sequence in segments for page in sequence.pages}
+        assert len(held) <= self.memory.most_held_pages
+        if work and work.steady:
+            self.steady_steps += 1
+            for sequence, segment in segments.items():  # the step ahead writes through this step's table
+                following = (segment.position + 1) // self.memory.page_tokens
+                assert segment.pages[following] == sequence.pages[following]
 
     def _transfer(self, transfers):
         self._transferred = {job: outcome for job, outcome in self._transferred.items() if job in transfers}

@@ -8,19 +8,22 @@ import pytest
 
 from leyden.engine.scheduling import transfers
 from leyden.engine.scheduling.snapshots import SPARSE_TOKENS
+from tests.cache import fakes
 from tests.engine.scheduling.simulation import REPLY_TOKEN, Simulation
 
 A, B, C = (list(range(start, start + 300)) for start in (0, 1000, 2000))
 LONG = list(range(10_000, 18_192))
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(300))
 def test_any_schedule_gives_right_state_stays_in_budget_and_frees_it_all(seed, tmp_path):
     rng = random.Random(seed)
     slot_bytes = rng.choice([0, 128])
     budget = 4 * 180 + slot_bytes + rng.choice([0, 100, 600, 10**6])  # from just one longest sequence up
     capacity, folder = rng.choice([0, 300, 1000, 10**6]), rng.choice([None, tmp_path])
-    simulation = Simulation(budget, capacity, slot_bytes, rng.randint(1, 5), rng.choice([3, 30, 64]), folder)
+    sizes = budget, capacity, slot_bytes, rng.randint(1, 5), rng.choice([3, 30, 64])
+    device_pages = None if seed < 200 else rng.choice([180, 250, 10**4]) // fakes.PAGE
+    simulation = Simulation(*sizes, folder, device_pages=device_pages)
     simulation.transfer_is_done = lambda: rng.random() < 0.4
     known, requests, cancelled = [[]], [], set()
     for _ in range(150):
@@ -49,6 +52,19 @@ def test_any_schedule_gives_right_state_stays_in_budget_and_frees_it_all(seed, t
         simulation.cache.evict()
     model.settle()
     assert (len(memory.pages), len(memory.slots), model.pages.blocks, memory.free) == (0, 0, {}, budget)
+
+
+def test_a_gpu_runs_ahead_of_replies_but_not_beside_a_prompt():
+    simulation = Simulation(device_pages=1000)
+    simulation.add(A[:5], reply=100)
+    for _ in range(10):
+        simulation.step()
+    assert simulation.steady_steps >= 8
+
+    prompt, before = simulation.add(B), simulation.steady_steps
+    while prompt.computed < len(B) - 1:
+        simulation.step()
+    assert simulation.steady_steps == before
 
 
 def large(**options):

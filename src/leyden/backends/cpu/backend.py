@@ -1,12 +1,12 @@
 """The CPU back end: it allocates each op's output and calls the C++ kernel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from leyden.backends.base import Segment
+from leyden.backends.base import Layers, Segment
 from leyden.backends.cpu import _kernels
 from leyden.backends.host import HostBatch, HostOps
 from leyden.checkpoint.formats import Floats, Weight
@@ -53,8 +53,8 @@ class CpuBackend(HostOps):
     def batch(self, segments: Sequence[Segment]) -> _Batch:
         return _Batch(segments, self)
 
-    def queued(self, batch: HostBatch, layers: Callable[[], Floats]) -> Floats:
-        return self._cpu.queued(layers) if batch.small else layers()
+    def queued(self, layers: Layers, tokens: Sequence[int], batch: HostBatch) -> Sequence[Floats]:
+        return self._cpu.queued(lambda: layers(tokens, batch)) if batch.small else layers(tokens, batch)
 
     def unzip(self, x: Floats, run: int) -> tuple[Floats, Floats]:
         even, odd = (self._output(len(x), x.shape[1] // 2) for _ in range(2))

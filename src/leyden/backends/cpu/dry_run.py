@@ -4,13 +4,13 @@ Everything here is counted for one token, since outputs and scratch both grow in
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
 from leyden.backends.base import LOGIT_ROWS, SMALL_STEP_TOKENS, Backend, Tensor
 from leyden.backends.cpu import _kernels
-from leyden.backends.workspace import stand_in_shape
+from leyden.backends.workspace import TracedModel, stand_in_shape
 from leyden.checkpoint.formats import Weight
 
 _FLOAT_BYTES = 4
@@ -122,9 +122,6 @@ class _ShapeOps:
     def store(self, blocks: int, part_bytes: Sequence[int]) -> _NoState:
         return _NoState()
 
-    def batch(self, segments: object) -> None:
-        return None
-
     def embed(self, table: Weight, ids: Sequence[int]) -> _Output:
         _, width = stand_in_shape(table)
         return self._output(width)
@@ -181,20 +178,16 @@ class CpuDryRun:
     def ops(self) -> Backend:
         return cast(Backend, self._ops)
 
-    def trace(
-        self,
-        forward: Callable[[], Tensor],
-        predictor: Callable[[Tensor], None] | None,
-        head: Callable[[Tensor], Tensor],
-    ) -> CpuWorkspace:
+    def trace(self, model: TracedModel) -> CpuWorkspace:
         ops = self._ops
-        hidden = forward()
+        one_token = [0]
+        hidden = model.forward(one_token, None)
         all_outputs = ops.outputs.total
         scratch = ops.scratch.total()
-        if predictor:
+        if model.predictor:
             # Each kind of arithmetic has its own buffer, and a quantised model's predictor is usually still BF16.
             ops.scratch.clear()
-            predictor(hidden)
+            model.predictor(one_token, hidden, None)
             scratch += ops.scratch.total()
         peak_outputs = ops.outputs.peak  # the head is left out, since it never takes a whole step's rows
-        return CpuWorkspace(peak_outputs, all_outputs, hidden.bytes, head(hidden).bytes, scratch)
+        return CpuWorkspace(peak_outputs, all_outputs, hidden.bytes, model.head(hidden).bytes, scratch)

@@ -3,7 +3,6 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,17 +10,10 @@ import numpy as np
 from leyden.backends.base import Segment
 from leyden.backends.cpu import _kernels
 from leyden.backends.cpu.backend import CpuBackend
+from leyden.backends.work import Work
 from leyden.checkpoint.formats import Weight
 
 _PROBED_ROWS, _PROBED_FLOATS = 2048, 1 << 16  # 512 MiB, more than a CPU's caches hold
-
-
-@dataclass
-class Work:
-    seconds: float = 0
-    bytes: float = 0  # of weights and state, which come from memory
-    macs: float = 0
-    arithmetic: str = "float32"
 
 
 def _bytes(weight: Weight) -> int:
@@ -96,8 +88,7 @@ class MeteredBackend(CpuBackend):
         """Adds the kernels that have run since `start_account` to `work`."""
         for call, seconds in zip(self._cpu.calls, self._bare.itemise(), strict=True):
             name, read, macs, arithmetic = self._describe(*call)
-            old = work[name]
-            work[name] = Work(old.seconds + seconds, old.bytes + read, old.macs + macs, arithmetic)
+            work[name] += Work(seconds, read, macs, arithmetic)
 
     def _describe(
         self, name: str, arguments: tuple[Any, ...], segments: Sequence[Segment]

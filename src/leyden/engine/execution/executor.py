@@ -6,23 +6,25 @@ from collections.abc import Mapping, Sequence
 from leyden.backends.base import Segment, StateStore, Tensor
 from leyden.cache.blocks import DISCARD
 from leyden.cache.disk import DiskStore
+from leyden.engine.execution.ahead import Ahead
 from leyden.engine.execution.head import draw_tokens, score_rows
 from leyden.engine.execution.pacing import Pacer
 from leyden.engine.execution.pausing import PausableStep
 from leyden.engine.execution.predictor import PredictorRunner
 from leyden.engine.execution.rows import row_ranges
 from leyden.engine.execution.transfers import Transfers
-from leyden.engine.loading import LoadedModel
+from leyden.engine.loading import LoadedModel, WholePass
 from leyden.engine.plan import Drafting, Forward, Plan, Result, SegmentResult, Upkeep
 
 
 class Executor:
-    """Between plans it holds only hidden rows: those of paused steps, and those that the predictor has yet to read."""
+    """Between plans it holds only hidden rows: of paused steps, of a step ahead, and for the predictor."""
 
     def __init__(self, loaded: LoadedModel, slice_seconds: float, disk: DiskStore | None = None) -> None:
         self._loaded = loaded
         self._pacer = Pacer(slice_seconds)
         self._predictor = PredictorRunner(loaded, loaded.predictor) if loaded.predictor else None
+        self._ahead = Ahead(loaded.ops)
         self._paused: dict[int, PausableStep] = {}
         self.transfers = Transfers(disk)
         # Once a plan's upkeep is done, a failure can have spoilt only the sequences in its work.
@@ -37,17 +39,20 @@ class Executor:
         segments: Mapping[int, SegmentResult] | None = None
         taps: dict[int, Tensor] = {}
         if isinstance(work, Drafting):
+            self._ahead.drop()
             assert self._predictor
             segments = self._predictor.draft(work)
         elif work and work.pause_key is None:
             segments, taps = self._run_whole(work)
         elif work:
+            self._ahead.drop()
             segments, taps = self._run_slice(work)
         seconds = time.monotonic() - began
         saved, restored = self.transfers.finished()
         return Result(seconds, segments, taps, saved, restored)
 
     def _do_upkeep(self, upkeep: Upkeep) -> None:
+        self._ahead.forget(upkeep.ended)
         if self._predictor:
             self._predictor.catch_up(upkeep.catch_up)
             self._predictor.forget(upkeep.ended)
@@ -58,28 +63,22 @@ class Executor:
 
     def _run_whole(self, work: Forward) -> tuple[dict[int, SegmentResult], dict[int, Tensor]]:
         loaded = self._loaded
-        model, ops = loaded.model, loaded.ops
+        ops = loaded.ops
         segments = work.segments.by_sequence()
         batch = ops.batch(list(segments.values()))
-        taps = {}
+        layers = WholePass(loaded, tuple(work.taps))
+        outputs = self._ahead.outputs_for(layers, work, segments)
+        hidden, *tapped = outputs or ops.queued(layers, work.tokens.tolist(), batch)
 
-        def all_blocks() -> Tensor:
-            x = model.embed(work.tokens.tolist())
-            for index in range(len(model.block_kinds)):
-                x = model.run_block(index, x, loaded.state, batch)
-                if index in work.taps:
-                    taps[index] = x
-            return model.final_norm(x)
-
-        hidden = ops.queued(batch, all_blocks)
         results = {sequence: SegmentResult() for sequence in segments}
         while score_rows(loaded, hidden, work, results):
             pass
-        draw_tokens(loaded, hidden, work, results)
+        sample = self._ahead.sampler(layers, segments) if work.steady else None
+        draw_tokens(loaded, hidden, work, results, sample)
         accepted = [max(0, len(result.tokens) - 1) for result in results.values()]
         ops.commit(batch, accepted)
         self._show_predictor(work, segments, hidden, accepted)
-        return results, taps
+        return results, dict(zip(work.taps, tapped, strict=True))
 
     def _run_slice(self, work: Forward) -> tuple[dict[int, SegmentResult] | None, dict[int, Tensor]]:
         assert work.pause_key is not None

@@ -1,12 +1,13 @@
 """From hidden rows to tokens and logprobs. A row of logits is as long as the vocabulary, so few exist at a time."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from leyden.backends.base import LOGIT_ROWS, Backend, Tensor
+from leyden.backends.base import Backend, Tensor
+from leyden.backends.sampling import Ints, SamplingBatch
 from leyden.engine.loading import LoadedModel
 from leyden.engine.plan import NONE, Draws, Forward, SegmentResult
 from leyden.engine.types import Logprobs
@@ -38,7 +39,7 @@ def score_rows(loaded: LoadedModel, hidden: Tensor, work: Forward, results: Mapp
         for rows, result, alternatives in _segments(work, results)
         for offset in np.flatnonzero(targets[rows.start : rows.stop] != NONE)[len(result.scores) :]
     )
-    chunk = list(islice(unscored, LOGIT_ROWS))
+    chunk = list(islice(unscored, loaded.ops.logit_rows))
     if not chunk:
         return False
     rows = [entry.row for entry in chunk]
@@ -48,8 +49,12 @@ def score_rows(loaded: LoadedModel, hidden: Tensor, work: Forward, results: Mapp
     return True
 
 
-def draw_tokens(loaded: LoadedModel, hidden: Tensor, work: Forward, results: Mapping[int, SegmentResult]) -> None:
+def draw_tokens(
+    loaded: LoadedModel, hidden: Tensor, work: Forward, results: Mapping[int, SegmentResult],
+    sample: Callable[[Tensor, SamplingBatch], Ints] | None = None,
+) -> None:  # fmt: skip
     """Draws for each segment just as single steps would, for as long as the tokens are its drafts."""
+    sample = sample or loaded.ops.sample
     draws = work.draws
     if draws is None:
         return
@@ -60,14 +65,14 @@ def draw_tokens(loaded: LoadedModel, hidden: Tensor, work: Forward, results: Map
             entries.append(_Row(row, result, alternatives, draft))
 
     rejected: SegmentResult | None = None  # the segment whose remaining rows followed a wrong draft
-    for first in range(0, len(entries), LOGIT_ROWS):
-        chunk = entries[first : first + LOGIT_ROWS]
+    for first in range(0, len(entries), loaded.ops.logit_rows):
+        chunk = entries[first : first + loaded.ops.logit_rows]
         logits = loaded.logits(hidden, [entry.row for entry in chunk])
         settings = (
             draws.settings if len(chunk) == len(entries) else draws.settings.select(slice(first, first + len(chunk)))
         )
         reported: dict[int, int] = {}  # the rows of this chunk whose logprobs are wanted, and their tokens
-        for index, drawn in enumerate(loaded.ops.sample(logits, settings).tolist()):
+        for index, drawn in enumerate(sample(logits, settings).tolist()):
             entry = chunk[index]
             if entry.result is rejected:
                 continue

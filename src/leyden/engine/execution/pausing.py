@@ -68,6 +68,7 @@ class PausableStep:
             if begun and now + pacer.predict(kind, positions) > deadline:
                 return False
             self._run_block(rows)
+            self._loaded.ops.finish()
             pacer.record(kind, positions, time.monotonic() - now)
             begun = True
         while not begun or time.monotonic() < deadline:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-from leyden.backends.base import LOGIT_ROWS, Segment, Tensor
+from leyden.backends.base import Segment, Tensor
 from leyden.engine.loading import LoadedModel
 from leyden.engine.plan import NONE, Drafting, SegmentResult
 from leyden.models.base import Predictor
@@ -58,8 +58,9 @@ class PredictorRunner:
         self.catch_up(segments)
         listed = list(segments.values())
         guesses = []
-        for first in range(0, len(listed), LOGIT_ROWS):
-            guesses += self._guess(work, listed, range(first, min(first + LOGIT_ROWS, len(listed))))
+        at_once = self._ops.logit_rows
+        for first in range(0, len(listed), at_once):
+            guesses += self._guess(work, listed, range(first, min(first + at_once, len(listed))))
         return {sequence: SegmentResult(tokens) for sequence, tokens in zip(segments, guesses, strict=True)}
 
     def _guess(self, work: Drafting, segments: list[Segment], group: range) -> list[list[int]]:

@@ -33,6 +33,8 @@ def _serve(engine: Engine, server: Channel) -> None:
         elif engine.busy:
             report(engine.step())
         elif not engine.warm():
+            if engine.failure:
+                report([])  # which may have come about while it warmed up
             server.poll(timeout=_IDLE_SECONDS)
 
 

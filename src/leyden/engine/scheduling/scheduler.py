@@ -10,7 +10,7 @@ A step is one of these:
 import logging
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from leyden.engine.drafting.speculation import Speculation
@@ -51,8 +51,10 @@ class Scheduler:
     """`plan` and then `apply` or `abort`, in turn. Requests may come and go between one pair and the next."""
 
     def __init__(
-        self, states: StateManager, speculation: Speculation, totals: Totals, max_running: int, step_tokens: int
-    ) -> None:
+        self, states: StateManager, speculation: Speculation, totals: Totals, max_running: int, step_tokens: int,
+        runs_ahead: bool = False,
+    ) -> None:  # fmt: skip
+        self._runs_ahead = runs_ahead
         self.states = states
         self.admission = Admission(states, totals, max_running, step_tokens)
         self.look_aheads = LookAheads(states)
@@ -129,10 +131,10 @@ class Scheduler:
         prompts = [sequence for sequence in prompts if sequence not in short]
         has_prompt_work = bool(prompts or turns.prompt_steps)
         if (replies or short) and (turns.replies_are_due or self._drafts.guessed or not has_prompt_work):
-            return self._quick_work(isolated(replies | short))
+            return self._quick_work(isolated(replies | short), has_prompt_work)
         return self._prompt_work(turns.next_prompt_step(prompts)) if has_prompt_work else None
 
-    def _quick_work(self, chunks: Chunks) -> Forward | Drafting | None:
+    def _quick_work(self, chunks: Chunks, has_prompt_work: bool) -> Forward | Drafting | None:
         replies = [sequence for sequence in chunks if sequence.wanted == 1]
         if guesses := self._drafts.prepare(replies, beside_prompts=len(replies) < len(chunks)):
             self._planned = _Planned(guesses=guesses)
@@ -142,7 +144,17 @@ class Scheduler:
             counts={part.sequence: part.count for part in parts},
             drafts={part.sequence: len(part.drafts) for part in parts if part.drafts},
         )
-        return forward_of(parts) if parts else None
+        if not parts:
+            return None
+        steady = not has_prompt_work and self._make_steady(parts)  # first, since it may add to the page tables
+        return replace(forward_of(parts), steady=steady)
+
+    def _make_steady(self, parts: list[Part]) -> bool:
+        """Whether the next step is likely to be these replies again, one token on. If so, it finds them the room."""
+        plain = all(part.count == 1 and len(part.rules) == 1 and not part.drafts for part in parts)
+        if not (self._runs_ahead and plain):
+            return False
+        return all(self.states.reserve_drafts(part.sequence, 1) for part in parts)
 
     def _prompt_work(self, step: PromptStep) -> Forward | None:
         if step.work is None:

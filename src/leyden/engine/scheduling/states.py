@@ -38,6 +38,10 @@ class StateManager:
         return self._memory.size(len(self._page_holds), len(self._placed))
 
     @property
+    def held_share(self) -> float:
+        return max(self.held_bytes / self._memory.budget, len(self._page_holds) / self._memory.most_held_pages)
+
+    @property
     def has_upkeep(self) -> bool:
         moves = self._memory.pages.moves or self._memory.slots.moves
         return bool(moves or self._ended or self._catch_up or (self._disk and self._disk.busy))
@@ -45,7 +49,10 @@ class StateManager:
     @property
     def disk_holds_memory(self) -> bool:
         """For when the cache is empty: whether a transfer has blocks that no sequence has, and will soon free them."""
-        return self._memory.budget - self._memory.free > self.held_bytes
+        return self._may_hold_more(1) and self._memory.budget - self._memory.free > self.held_bytes
+
+    def _may_hold_more(self, pages: int) -> bool:
+        return len(self._page_holds) + pages <= self._memory.most_held_pages
 
     def upkeep(self, paused: list[int]) -> Upkeep:
         self.cache.trim()
@@ -76,7 +83,8 @@ class StateManager:
         length = len(sequence.tokens)
         # Asked first, so that the cache is not emptied for a sequence that cannot start anyway.
         already_held = sum(page in self._page_holds for page in self.cache.shared_pages(match))
-        if self.held_bytes + memory.size(memory.pages_for(length) - already_held, 1) > memory.budget:
+        more_pages = memory.pages_for(length) - already_held
+        if self.held_bytes + memory.size(more_pages, 1) > memory.budget or not self._may_hold_more(more_pages):
             return False
         state = self.cache.resume(match, length)
         if state is None:
@@ -154,7 +162,7 @@ class StateManager:
         """Whether pages for that many tokens could be found, at the cache's cost but at no other sequence's."""
         pages = self._memory.pages
         while len(sequence.pages) < self._memory.pages_for(length):
-            if not self.cache.make_room(lambda: pages.block_bytes):
+            if not self._may_hold_more(1) or not self.cache.make_room(lambda: pages.block_bytes):
                 return False
             sequence.pages.append(pages.new())
             self._page_holds[sequence.pages[-1]] += 1

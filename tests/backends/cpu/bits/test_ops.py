@@ -18,8 +18,8 @@ from tests.backends.cpu.emulated import CSRC
 
 # These measure, allocate or move values, and compute none.
 NOT_ARITHMETIC = {
-    "batch", "constant", "fetch", "join", "kernel_seconds", "name", "page_bytes", "probe", "queued", "split", "stack",
-    "store", "take",
+    "batch", "constant", "fetch", "finish", "join", "kernel_seconds", "logit_rows", "name", "page_bytes", "probe",
+    "queued", "split", "stack", "store", "take",
 }  # fmt: skip
 PINNED_WITH = {"matrix": "linear", "experts": "moe", "commit": "scan", "logprobs": "log_softmax"}
 

@@ -1,0 +1,1 @@
+"""What runs the kernels: a GPU, Triton's interpreter, or nothing at all."""

@@ -1,0 +1,98 @@
+"""How much an engine can take on: its context, its sequences, its steps and its memory for state."""
+
+from dataclasses import dataclass
+
+from leyden.backends import machine
+from leyden.backends.cpu.dry_run import CpuDryRun
+from leyden.backends.gpu.backend import GpuBackend
+from leyden.checkpoint.sizes import Sizes
+from leyden.checkpoint.weights import Weights
+from leyden.engine.types import EngineOptions
+from leyden.errors import DeviceMemoryError, LeydenError
+from leyden.models import gpu_memory, memory
+from leyden.models.base import StateLayout
+from leyden.models.config import ModelConfig
+from leyden.models.footprint import Footprint
+
+CPU_STREAMS = 16
+_GPU_HOST_BYTES = 2 << 30  # an allowance for the processes, with torch and Triton in one of them
+
+
+@dataclass(frozen=True)
+class Capacity:
+    context: int
+    streams: int
+    step_tokens: int
+    state_bytes: int  # for running sequences and the cache together
+    cache_bytes: int
+    weights_fit: bool = False  # in host memory, and are read from there
+    # The blocks that a device holds at a time. None where all lie in host memory.
+    page_frames: int | None = None
+    slot_frames: int | None = None
+
+
+def check_context(config: ModelConfig, length: int | None) -> None:
+    longest = config.max_context
+    if length is not None and not 2 <= length <= longest:
+        raise LeydenError(f"max_model_len must be from 2 to this model's {longest:,} tokens, not {length:,}.")
+
+
+def on_the_host(
+    config: ModelConfig, weights: Weights, layout: StateLayout, options: EngineOptions, with_predictor: bool
+) -> Capacity:
+    """The reference back end, which is there for checks, borrows the CPU's workspace."""
+    step_tokens = options.step_tokens or memory.CPU_STEP_TOKENS
+    sizes = Sizes(weights.mapped_bytes, tensors=len(weights))
+    footprint = Footprint.of(config, sizes, CpuDryRun(options.narrow_kv), with_predictor=with_predictor)
+    available = machine.memory_limit() - footprint.workspace_bytes(step_tokens) - footprint.grammar_bytes
+    left = memory.state_bytes(available, weights.used_bytes)
+    budget, cache_bytes = memory.with_cache(left, options.cache_bytes, available)
+    budget = options.state_bytes or budget
+
+    context = options.max_model_len or min(config.max_context, memory.longest_sequence(layout, budget))
+    needed = memory.sequence_bytes(layout, context)
+    if needed > max(budget, available):
+        raise LeydenError(f"A context of {context:,} tokens needs {needed >> 20:,} MiB, more than this machine has.")
+    return Capacity(
+        context=context,
+        streams=options.max_num_seqs or CPU_STREAMS,
+        step_tokens=step_tokens,
+        state_bytes=max(budget, needed),
+        cache_bytes=cache_bytes,
+        weights_fit=weights.used_bytes <= available,
+    )
+
+
+def gpu_memory_for(config: ModelConfig, options: EngineOptions, with_predictor: bool) -> gpu_memory.GpuMemory:
+    streams = options.max_num_seqs or gpu_memory.DEFAULT_STREAMS
+    return gpu_memory.GpuMemory(config, streams, narrow_kv=options.narrow_kv, with_predictor=with_predictor)
+
+
+def on_a_gpu(config: ModelConfig, ops: GpuBackend, options: EngineOptions, with_predictor: bool) -> Capacity:
+    """With the weights already there. Takes the workspace. The cache is bounded by the host, to which it spills."""
+    sizing = gpu_memory_for(config, options, with_predictor)
+    free = ops.device.free_bytes()
+    pools = sizing.pools(free, options.max_model_len, options.step_tokens)
+    if pools is None:
+        needed = sizing.least_bytes(options.max_model_len or 1)
+        raise DeviceMemoryError(
+            f"the weights leave {free >> 20:,} MiB on the {ops.device.model}, and one sequence needs {needed >> 20:,}",
+            "lower --max-model-len, or pass --device cpu",
+        )
+    ops.reserve(pools.heap_bytes, pools.graph_bytes, pools.graph_rows)
+
+    layout = sizing.footprint.layout
+    host_bytes = max(0, machine.memory_limit() - _GPU_HOST_BYTES)
+    _, cache_bytes = memory.with_cache(host_bytes, options.cache_bytes, host_bytes)
+    running_bytes = pools.page_frames * layout.page_bytes + pools.streams * layout.slot_bytes
+    budget = options.state_bytes or running_bytes + cache_bytes
+    context = options.max_model_len or min(pools.context, memory.longest_sequence(layout, budget))
+    return Capacity(
+        context=context,
+        streams=pools.streams,
+        step_tokens=pools.step_tokens,
+        state_bytes=max(budget, memory.sequence_bytes(layout, context)),
+        cache_bytes=cache_bytes,
+        page_frames=pools.page_frames,
+        slot_frames=pools.slot_frames,
+    )
