@@ -63,6 +63,15 @@ QWEN = Shape(
     {"mtp.": "BF16", "shared_expert_gate": "BF16", "expert": "NVFP4", "in_proj_a": "BF16", "in_proj_b": "BF16",
      "_proj": "FP8", "": "BF16"},
 )  # fmt: skip
+# SmolLM2-135M's widths, with one layer.
+LLAMA = Shape(
+    {
+        "model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "max_position_embeddings": 8192,
+        "num_hidden_layers": 1, "num_attention_heads": 9, "num_key_value_heads": 3, "intermediate_size": 1536,
+        "rope_theta": 1e5,
+    },
+    {"": "BF16"},
+)  # fmt: skip
 
 
 class RandomWeights:

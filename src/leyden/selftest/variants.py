@@ -1,6 +1,6 @@
 """The launches that stand for all that the back end makes, gathered by running it on a device that only takes notes.
 
-A kernel is compiled for each model's sizes. These are Lightning's and Qwen's, and Lightning's in every other format.
+A kernel is compiled for each model's sizes. These are Lightning's, in every format, Qwen's and a Llama's.
 """
 
 from collections.abc import Iterator
@@ -68,6 +68,9 @@ def _all_launches(target: Target) -> Iterator[Launch]:
     yield from _of_a_model(_FEW_LAYERS, target, with_predictor=True)
     yield from _of_a_model(_FEW_LAYERS, target, with_predictor=False, narrow_kv=True)
     yield from _of_a_model(shapes.QWEN, target, with_predictor=True)
+    yield from _of_a_model(shapes.QWEN, target, with_predictor=False, narrow_kv=True)
+    for narrow_kv in (False, True):
+        yield from _of_a_model(shapes.LLAMA, target, with_predictor=False, narrow_kv=narrow_kv)
     for format in _OTHER_FORMATS:
         shape = replace(_FEW_LAYERS, formats={"gate": "F32", "": format})
         yield from _of_a_model(shape, target, with_predictor=False)

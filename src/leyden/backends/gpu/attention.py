@@ -68,7 +68,7 @@ class PagedAttention:
             *q.arguments, *cache.frames(self._dtype).arguments, tables.pages(cache), tables.segments,
             tables.row_segments, skip, span_sums, span_totals, lanes, y.pointer, rounded.pointer, y.stride,
             HEADS=heads, GROUP=group, HEAD_DIM=head_dim, GROUP_BLOCK=power_of_two(group), KEY_BLOCK=key_block,
-            VALUE_BLOCK=tile.values, KEYS=tile.keys, stages=tile.stages,
+            VALUE_BLOCK=tile.values, KEYS=tile.keys, warps=tile.warps, stages=tile.stages,
         )  # fmt: skip
         if lanes > 1:
             heads_block = tiles.columns_block(stream.target, heads, on_a_gpu=1)

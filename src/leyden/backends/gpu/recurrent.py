@@ -34,7 +34,7 @@ class Conv:
             self.bias.pointer, *self.state.frames().arguments, tables.slots(self.state), tables.segments,
             tables.row_segments, *y.arguments, x.width,
             TAPS=self.taps.count, TOKENS=max(_CONV_TOKENS, self.taps.count - 1), BLOCK=block,
-            warps=tiles.warps_for(block, a_thread=4),
+            warps=tiles.warps_for(block, a_thread=2),
         )  # fmt: skip
         return y
 

@@ -77,11 +77,15 @@ def warps_for(values: int, a_thread: int = 8) -> int:
 class AttentionTile:
     keys: int  # at a time
     values: int  # columns of them: a program holds a sum of that width for each query
+    warps: int
     stages: int
 
 
 def attention_tile(target: Target, key_block: int) -> AttentionTile:
     """The same for any number of rows."""
     if target.is_amd:
-        return AttentionTile(32, min(key_block, 64), 1)
-    return AttentionTile(64 if key_block <= 128 else 32, min(key_block, 128), 2)
+        return AttentionTile(32, min(key_block, 64), 4, 1)
+    # A span's sums and those of all spans before it nearly fill the registers. These are the tiles that spill none.
+    if target.name == "sm_90":
+        return AttentionTile(64, key_block, 4, 2) if key_block <= 128 else AttentionTile(64, 128, 8, 1)
+    return AttentionTile(64 if key_block == 128 else 32, min(key_block, 128), 8, 2)
