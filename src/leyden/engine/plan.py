@@ -107,6 +107,7 @@ class Upkeep:
 class Plan:
     work: Forward | Drafting | None = None
     upkeep: Upkeep = field(default_factory=Upkeep)
+    replies_wait: bool = False  # for this work's next pause
 
 
 @dataclass

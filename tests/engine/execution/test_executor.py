@@ -87,3 +87,5 @@ def test_only_a_block_that_would_take_too_long_is_cut():
     assert [pacer.rows_at_once(kind, late, 0) for kind in ("experts", "recurrent")] == [1024, 342]
     pacer.record("attention", early, 0.2)
     assert [pacer.rows_at_once("attention", rows, 0) for rows in (early, late)] == [1024, 342]
+    pacer.replies_wait = True
+    assert [pacer.rows_at_once(kind, late, 0) for kind in ("experts", "recurrent")] == [512, 205]

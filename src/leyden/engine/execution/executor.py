@@ -46,6 +46,7 @@ class Executor:
             segments, taps = self._run_whole(work)
         elif work:
             self._ahead.drop()
+            self._pacer.replies_wait = plan.replies_wait
             segments, taps = self._run_slice(work)
         seconds = time.monotonic() - began
         saved, restored = self.transfers.finished()

@@ -13,6 +13,7 @@ LEAST_ROWS = 16  # of a block at a time
 _FIRST_ROWS = 64  # of a kind of block that has not been timed
 # A block is cut into parts only if it would take this many slices: with fewer rows, each weight is used less often.
 _LONGEST_BLOCK_SLICES = 7
+_LONGEST_BESIDE_REPLIES = 4.5  # the gap between a reply's tokens also holds its wait for a turn, and its own step
 # An attention block's projections cost about as much as attending to this many positions.
 _PROJECTION_POSITIONS = 512
 
@@ -28,6 +29,7 @@ class Pacer:
 
     def __init__(self, slice_seconds: float) -> None:
         self.slice_seconds = slice_seconds
+        self.replies_wait = False
         self._rates: defaultdict[BlockKind, deque[float]] = defaultdict(lambda: deque(maxlen=3))  # seconds a unit
 
     def record(self, kind: BlockKind, positions: Ints, seconds: float) -> None:
@@ -43,7 +45,7 @@ class Pacer:
         remaining = positions[done:]
         if not self._rates[kind]:
             return min(len(remaining), _FIRST_ROWS)
-        limit = _LONGEST_BLOCK_SLICES * self.slice_seconds
+        limit = (_LONGEST_BESIDE_REPLIES if self.replies_wait else _LONGEST_BLOCK_SLICES) * self.slice_seconds
         if kind == "attention":  # it loses little by being cut, and so need never be the longest wait
             others = [self.predict(other, positions) for other in self._rates if other != "attention"]
             limit = min(limit, max([self.slice_seconds, *others]))

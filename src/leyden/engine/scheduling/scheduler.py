@@ -85,7 +85,10 @@ class Scheduler:
         self._planned = _Planned()
         work = self._request_work() if self._requests else self._look_ahead_work()
         self._turns.drop_departed()
-        return Plan(work, self.states.upkeep(paused=[step.key for step in self._turns.prompt_steps]))
+        upkeep = self.states.upkeep(paused=[step.key for step in self._turns.prompt_steps])
+        in_a_prompt_step = self._planned.prompt_step is not None
+        replies_wait = in_a_prompt_step and any(s.wanted == 1 and s.step_end is None for s in self.admission.running)
+        return Plan(work, upkeep, replies_wait)
 
     def apply(self, result: Result) -> list[Output]:
         planned = self._planned
