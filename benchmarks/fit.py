@@ -25,10 +25,14 @@ def compare(materials: Materials, threads: int) -> bool:
     print("\n| Streams | Context | Computed, MiB | Measured, MiB | Gap |\n|---|---|---|---|---|")
     for streams, context in CASES:
         computed = fit(*Reference.of(checkpoint).described, cpu(memory_limit()), Demand("leyden", context, streams))
-        arm = leyden(checkpoint, threads, f"--no-prefix-cache --max-model-len {context} --max-num-seqs {streams}")
+        flags = f"--no-prefix-cache --max-model-len {context} --max-num-seqs {streams}"
+        # The sum allows for the fullest step of replies that keeps all its outputs. Drafts fill one up.
+        if drafts := SMALL_STEP_TOKENS // streams - 1:
+            flags += f" --speculate {drafts}"
+        arm = leyden(checkpoint, threads, flags)
         arm = arm.model_copy(update={"locked": False})  # nothing is timed
         prompts = [random_ids(rng, context - REPLY_TOKENS) for _ in range(streams)]
-        # A small step keeps all its outputs. The prompts arrive during it, so that the next step has them all.
+        # The prompts arrive during a short one, so that the next step has them all.
         short = {"timestamp": 0, "payload": {"prompt": random_ids(rng, SMALL_STEP_TOKENS)}, "output_length": 1}
         line = {"timestamp": 50, "payload": {"prompt": prompts}, "output_length": REPLY_TOKENS}
         record = run(

@@ -50,6 +50,12 @@ class Materials:
         if not all((folder / "build/bin" / f"llama-{name}").exists() for name in ("server", "perplexity", "quantize")):
             print(f"Building llama.cpp in {folder}; this takes about 10 minutes", file=sys.stderr)
             self._run([_tool("build_peer.sh"), folder])
+        # GCC 12 takes AMX's configuration to be 8 bytes long and drops the rest, which ends the peer on such CPUs.
+        source = folder / "source/ggml/src/ggml-cpu/amx/mmq.cpp"
+        loading, keeping = "_tile_loadconfig(&tc);", 'asm volatile("" : : "m"(tc));'
+        if keeping not in (text := source.read_text()) and loading in text:
+            source.write_text(text.replace(loading, f"{keeping} {loading}"))
+            self._run([_tool("build_peer.sh"), folder])
         return folder
 
     def program(self, name: str) -> Path:

@@ -16,7 +16,7 @@ from leyden.models.layers.base import RecurrentConfig
 # Measured on idle processes.
 _PROCESS_BYTES = 84 << 20  # the server's and the engine's Python, with its modules
 _BYTES_PER_TENSOR = 1300  # its objects
-_TOKENIZER_BYTES_PER_ID = 1200  # the server's tokenizer, and the engine's with its index for grammars
+_TOKENIZER_BYTES_PER_ID = 1050  # the server's tokenizer, and the engine's with its index for grammars
 _TOKENIZER_PEAK_BYTES_PER_ID = 1000  # more, while one is parsed
 _BYTES_PER_PAGE_TABLE_BYTE = 512  # 8 bytes map a page of 4 KiB
 
