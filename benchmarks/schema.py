@@ -31,7 +31,7 @@ def compare(materials: Materials, threads: int) -> bool:
         "Free strings": {"type": "string"},
         "Strings of up to 80 characters": {"type": "string", "maxLength": 80},
     }
-    grammars = [None, *(answer_grammar(Structure("json", _facts(text), "schema")) for text in schemas.values())]
+    grammars = [None, *(answer_grammar(Structure("json", _facts(text), "schema")).source for text in schemas.values())]
     read_through(folder)
     free, *lanes = (Lane(Engine(folder, options), [Request(0, prompt, sampling, grammar=one)]) for one in grammars)
     for lane in lanes:

@@ -59,6 +59,15 @@ user_environment() {
   echo "$root $stamp" >"$venv/stamp"
 }
 
+# The JavaScript clients that the tests run. No install script of theirs is.
+node_clients() {
+  local wanted=$root/tests/server/clients/package.json folder=$venv/node npm
+  npm=$(PATH=$PATH:$venv/conda/node/bin command -v npm) || return 0
+  [ -d "$folder/node_modules" ] && cmp -s "$wanted" "$folder/package.json" && return
+  mkdir -p "$folder" && cp "$wanted" "$folder/"
+  PATH=$venv/bin:$PATH "$npm" install --prefix "$folder" --silent --ignore-scripts --no-package-lock --no-audit --no-fund >&2
+}
+
 test_tools() {
   local packages=()
   echo '#include <simde/x86/avx512.h>' | "${CXX:-c++}" -E -x c++ - >/dev/null 2>&1 || packages+=(libsimde-dev)
@@ -67,7 +76,8 @@ test_tools() {
   fi
   if grep -qs '^ID=debian' /etc/os-release && ! command -v chromium >/dev/null; then packages+=(chromium); fi
   [ ${#packages[@]} = 0 ] || need "the tests' tools" "${packages[@]}"
-  programs temporalio-cli:temporal docker-compose:docker-compose
+  programs temporalio-cli:temporal docker-compose:docker-compose nodejs:node
+  node_clients
 }
 
 dev_environment() {
@@ -79,7 +89,7 @@ dev_environment() {
     install 'pip>=25.1'
     install --no-compile --group "$root/pyproject.toml:dev"
     wait $!
-    PATH=$venv/bin:$PATH install --no-compile --no-build-isolation -Cbuild-dir="$root/build/dev" --editable "${root}[extract,router]"
+    PATH=$venv/bin:$PATH install --no-compile --no-build-isolation -Cbuild-dir="$root/build/dev" --editable "${root}[extract]"
     echo "$root $stamp" >"$venv/stamp"
   fi
   export PATH=$venv/bin:$PATH

@@ -73,10 +73,13 @@ def wait_for(condition, seconds=60):
 
 
 @contextmanager
-def server(folder, log, *flags):
+def server(folder, log, *flags, first="", env=None):
+    """`first` is Python that its process runs before the command, as to shorten a deadline."""
     with log.open("w") as file:
         arguments = command("serve", folder, "--port", 0, "--served-model-name", "m", *flags)
-        process = subprocess.Popen(arguments, stderr=file)
+        if first:
+            arguments[1:3] = ["-c", f"{first}\nfrom leyden.cli import main\nmain()"]
+        process = subprocess.Popen(arguments, stderr=file, env=env)
     try:
         found = wait_for(lambda: re.search(r"http://\S+", log.read_text()) or process.poll() is not None)
         assert process.poll() is None, log.read_text()

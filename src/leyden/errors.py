@@ -27,6 +27,10 @@ class OverloadedError(LeydenError):
     """Too many requests are waiting. The same request may succeed later."""
 
 
+class UnavailableError(LeydenError):
+    """The server is stopping, or its engine has stopped. Another server may answer the same request."""
+
+
 class EngineError(LeydenError):
     """The engine could not finish a request that was in order."""
 

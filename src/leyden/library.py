@@ -1,6 +1,7 @@
 """The engine in the caller's own process."""
 
 import itertools
+import logging
 import operator
 import threading
 from collections import deque
@@ -11,11 +12,13 @@ from typing import Any
 from leyden.chat.conversation import Conversation
 from leyden.chat.parsing.reply import Delta, Reply
 from leyden.chat.prompting.prompts import Prompt, Prompter
+from leyden.chat.warnings import summarised
 from leyden.engine.engine import Engine, Transcript
 from leyden.engine.loading import find_model
 from leyden.engine.types import EngineOptions, Failure, Output, Sampling
 
 __all__ = ["LLM", "Delta", "Sampling"]
+log = logging.getLogger(__name__)
 
 
 class LLM:
@@ -84,6 +87,8 @@ class LLM:
         """Refuses a bad request at once, and not when its first token is asked for."""
         sampling = sampling or Sampling()
         self._engine.info.check(prompt.ids, sampling)
+        for warning in summarised(prompt.warnings):
+            log.warning("%s", warning)
         return self._generate(prompt, sampling)
 
     def _generate(self, prompt: Prompt, sampling: Sampling) -> Generator[Delta, None, None]:
@@ -96,7 +101,10 @@ class LLM:
                 output = self._output(transcript, len(reply.deltas))
                 if isinstance(output, Failure):
                     raise output.error()
-                yield reply.add(output)
+                delta = reply.add(output)
+                for value in reply.strict_values():
+                    value.check()
+                yield delta
         finally:
             self._abandoned.append(request.id)  # no lock here: the garbage collector may close a generator
 

@@ -19,7 +19,7 @@ from leyden.lab.records.schema import Configuration
 from leyden.runtimes import services
 from leyden.runtimes.process import is_alive
 from tests.hub.mock_hub import hub_of
-from tests.running import command, invoke, leyden, wait_for
+from tests.running import command, events, invoke, leyden, wait_for
 
 ROOT = Path(__file__).parents[2]
 
@@ -162,6 +162,27 @@ def converse(url, key, salt):
     return cached, bits
 
 
+def check_that_no_worker_can_be_added(router, key):
+    ports = [one.laddr.port for one in psutil.Process(router["pid"]).net_connections() if one.status == "LISTEN"]
+    assert ports == [httpx.URL(router["url"]).port]
+    with httpx.Client(base_url=router["url"], trust_env=False) as http:
+        for path in ("/workers", "/add_worker", "/remove_worker"):
+            given = {"params": {"url": router["url"]}, "json": {"url": router["url"]}}
+            assert http.post(path, **given).status_code == 401
+            assert http.post(path, **given, headers={"x-api-key": key}).status_code == 404
+        assert http.get("/v1/models", headers={"x-api-key": key, "Origin": "https://page.example"}).status_code == 403
+
+
+def check_that_a_chain_of_responses_stays(url, key):
+    """Only the replica that gave a response has stored it."""
+    with httpx.Client(base_url=url, headers={"x-api-key": key}, timeout=60, trust_env=False) as http:
+        previous = None
+        for turn in range(12):
+            body = {"input": f"Turn {turn}.", "previous_response_id": previous, "max_output_tokens": 2, "stream": True}
+            *_, last = events(http.post("/v1/responses", json=body).raise_for_status().iter_lines())
+            previous = last["response"]["id"]
+
+
 def test_replicas_share_the_work_keep_their_caches_and_cover_for_each_other(tiny_nvfp4):
     flags = ["--runtime", "leyden", "--replicas", 2, "--served-model-name", "m", "--port", 0, "--no-guard"]
     invoke("up", tiny_nvfp4, *flags)
@@ -171,6 +192,8 @@ def test_replicas_share_the_work_keep_their_caches_and_cover_for_each_other(tiny
         httpx.post(f"{router['url']}/v1/completions", json={"model": "m", "prompt": "a"}, trust_env=False).status_code
         == 401
     )
+    check_that_no_worker_can_be_added(router, key)
+    check_that_a_chain_of_responses_stays(router["url"], key)
     hits, bits = converse(router["url"], key, "routed")
     for replica in (first, second):
         text = httpx.get(f"{replica['url']}/metrics", headers={"x-api-key": key}, trust_env=False).text

@@ -10,15 +10,16 @@ import pytest
 from leyden.chat.prompting.prompts import Prompter
 from leyden.engine.process.client import EngineProcess
 from leyden.engine.types import EngineOptions
-from leyden.server.access import Access
 from leyden.server.app import create_app
+from leyden.server.door.access import Access
+from leyden.server.door.intake import Intake
 from leyden.server.served_model import ServedModel
 
 
 @asynccontextmanager
 async def client_of(folder):
     with closing(EngineProcess(folder, EngineOptions(threads=1))) as engine:
-        app = create_app(ServedModel("m", Prompter(folder), engine, 8, None), Access.of("localhost", None, ()))
+        app = create_app(ServedModel("m", Prompter(folder), engine, 8), Access.of("localhost", {}, ()), Intake())
         await engine.ready()
         running = asyncio.create_task(engine.run())
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as client:

@@ -1,31 +1,22 @@
-"""A conversation, read from OpenAI's form into the one that chat templates expect."""
+"""A conversation: what every protocol's request is translated into."""
 
 import re
-from contextlib import suppress
+from functools import cached_property
 from itertools import takewhile
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    Field,
-    InstanceOf,
-    JsonValue,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
-from pydantic_core import from_json
+from pydantic import BaseModel, Field, InstanceOf, ValidationError, field_validator, model_validator
 
 from leyden.chat.grammars.structure import Structure
+from leyden.chat.messages import Message
+from leyden.chat.results import Numbered, in_order_of_calls
 from leyden.errors import RequestError
 
 MAX_MESSAGES = 20_000
 MAX_TOOLS = 1024
 _RESERVED = ("messages", "tools", "add_generation_prompt")
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")  # differs in every request
-_TOOL_NAME = re.compile(r"[^\s<>]{1,256}")
-_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "refusal")
-_MEDIA = {"image": "an image", "audio": "audio", "video": "a video", "file": "a file", "document": "a file"}
+_TOOL_NAME = re.compile(r"(?=.*\S)[^\x00-\x1f<>]{1,256}")
 
 
 def request_error(error: ValidationError) -> RequestError:
@@ -35,81 +26,7 @@ def request_error(error: ValidationError) -> RequestError:
     return RequestError(f"{path}: {message}." if path else f"{message}.", path or None)
 
 
-def media_refusal(kind: object) -> str | None:
-    """For a part of this type, in any protocol's spelling, if it is one that a model of text cannot read."""
-    medium = _MEDIA.get(str(kind).removeprefix("input_").removesuffix("_url"))
-    return medium and f"only text is supported, and this holds {medium} (of the type {kind!r})"
-
-
-def flatten(content: object) -> object:
-    """A list of text parts, in any protocol's spelling, as one text."""
-    if not isinstance(content, list):
-        return "" if content is None else content
-    texts = []
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        text = part.get("text", part.get("refusal")) if kind in _TEXT_PARTS else None
-        if not isinstance(text, str):
-            other = f"only parts with text are supported, and one has the type {str(kind)[:40]!r}"
-            raise ValueError(media_refusal(kind) or other)
-        texts.append(text)
-    return "\n".join(texts)
-
-
-class Function(BaseModel):
-    name: str | None = None
-    arguments: dict[str, JsonValue] = {}
-
-    @field_validator("arguments", mode="before")
-    @classmethod
-    def _from_text(cls, arguments: object) -> object:
-        """A flawed past call is kept as it was written: refusing it would strand the conversation."""
-        if isinstance(arguments, str):
-            with suppress(ValueError):
-                arguments = from_json(arguments.strip() or "{}")
-        if arguments is None:
-            return {}
-        return arguments if isinstance(arguments, dict) else {"arguments": arguments}
-
-
-class ToolCall(BaseModel):
-    id: str | None = None
-    function: Function = Function()
-
-    def for_template(self) -> dict[str, Any]:
-        function = {"name": self.function.name or "", "arguments": self.function.arguments}
-        return {"id": self.id or "", "type": "function", "function": function}
-
-
-class Message(BaseModel):
-    role: Literal["system", "user", "assistant", "tool"]
-    content: str = ""
-    reasoning_content: str | None = None
-    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
-    tool_call_id: str | None = None
-    name: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _other_spellings(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        role = "system" if fields.get("role") == "developer" else fields.get("role")
-        return fields | {"role": role, "reasoning_content": fields.get("reasoning_content") or fields.get("reasoning")}
-
-    _flatten = field_validator("content", mode="before")(flatten)
-
-    def for_template(self) -> dict[str, Any]:
-        """Without empty fields: templates ask whether a field is there."""
-        fields = {name: value for name, value in vars(self).items() if value or name == "content"}
-        if self.tool_calls:
-            fields["tool_calls"] = [call.for_template() for call in self.tool_calls]
-        return fields
-
-
 class Conversation(BaseModel):
-    """What every protocol's request is translated into."""
-
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: list[dict[str, Any]] = Field([], max_length=MAX_TOOLS)  # as given: their keys' order is in the prompt
     tool_choice: Literal["auto", "none", "required"] = "auto"
@@ -118,6 +35,7 @@ class Conversation(BaseModel):
     answer: InstanceOf[Structure] | None = None
     ending: Literal["new_turn", "open", "closed"] = "new_turn"  # open: the reply continues the last message
     chat_template_kwargs: dict[str, Any] = {}
+    warnings: list[str] = []  # about what its protocol could not translate
 
     @classmethod
     def parse(cls, **fields: Any) -> Self:
@@ -128,13 +46,31 @@ class Conversation(BaseModel):
 
     @field_validator("messages")
     @classmethod
+    def _new_message_is_text(cls, messages: list[Message]) -> list[Message]:
+        """Its writer can still change it. Refusing any other would strand the conversation."""
+        for index in reversed(range(len(messages))):
+            message = messages[index]
+            may_be_a_prefill = index == len(messages) - 1 and not message.tool_calls
+            if message.role == "assistant" and not may_be_a_prefill:
+                break
+            if message.role == "user":
+                for omission in message.omissions:
+                    place = omission.place or f"messages.{index}.content"
+                    if omission.refusal and omission.only_as in (None, message.content):
+                        raise RequestError(f"{place}: {omission.refusal}.", place)
+                break
+        return messages
+
+    @field_validator("messages")
+    @classmethod
     def _one_system_turn(cls, messages: list[Message]) -> list[Message]:
         """Leading system messages join. Later ones keep their place, so that earlier tokens do not change."""
         leading = list(takewhile(lambda message: message.role == "system", messages))
         if not leading:
             return messages
         texts = [_BILLING_LINE.sub("", message.content) for message in leading]
-        joined = leading[0].model_copy(update={"content": "\n\n".join(filter(None, texts))})
+        omissions = [omission for message in leading for omission in message.omissions]
+        joined = leading[0].model_copy(update={"content": "\n\n".join(filter(None, texts)), "omissions": omissions})
         return [joined, *messages[len(leading) :]]
 
     @field_validator("tools")
@@ -145,7 +81,7 @@ class Conversation(BaseModel):
             if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
                 raise ValueError(f'tool {index} is not of the form {{"type": "function", "function": {{"name": ...}}}}')
             if not _TOOL_NAME.fullmatch(function["name"]):
-                raise ValueError(f"the name of tool {index} must be 1 to 256 characters, without spaces, < or >")
+                raise ValueError(f"the name of tool {index} must be 1 to 256 characters on one line, without < or >")
         return tools
 
     @field_validator("chat_template_kwargs")
@@ -164,6 +100,19 @@ class Conversation(BaseModel):
         if self.tool_choice == "required" and not self.callable_functions():
             raise RequestError("tool_choice asks for a call, but there is no tool to call.", "tool_choice")
         return self
+
+    @cached_property
+    def shown(self) -> list[Numbered]:
+        """The messages in the order in which the model gets them."""
+        return in_order_of_calls(self.messages)
+
+    def omissions(self) -> list[str]:
+        """A warning for each part that the model does not get as it was sent."""
+        return [
+            f"{omission.place or f'A message of the role {message.role}'}: {omission.warning}."
+            for _, message in self.shown
+            for omission in message.omissions
+        ]
 
     def callable_functions(self) -> list[dict[str, Any]]:
         if self.tool_choice == "none":

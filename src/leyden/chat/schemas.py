@@ -1,16 +1,35 @@
 """Finding one's way in a JSON schema, which may be malformed or refer to itself."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
-_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
+TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+_TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 _DATA = ("const", "enum", "default", "examples")
 
 
 def type_of(value: Any) -> str:
-    return _TYPES.get(type(value), "null")
+    return _TYPE_NAMES.get(type(value), "null")
+
+
+def listed_values(node: dict[str, Any]) -> list[Any] | None:
+    values = [node["const"]] if "const" in node else node.get("enum")
+    return values if isinstance(values, list) else None
+
+
+def possible_types(nodes: Iterable[dict[str, Any]]) -> set[str]:
+    """Those that a value can have if it fits all of these schemas, going by their own `type`, `const` and `enum`."""
+    types = set(TYPES)
+    for node in nodes:
+        if "type" in node:
+            declared = set(map(str, node["type"] if isinstance(node["type"], list) else [node["type"]]))
+            types &= (declared | {"integer"}) if "number" in declared else declared
+        if (values := listed_values(node)) is not None:
+            whole = (int(value) if isinstance(value, float) and value.is_integer() else value for value in values)
+            types &= set(map(type_of, whole))
+    return types
 
 
 def resolve(reference: Any, root: Any) -> Any:

@@ -25,6 +25,8 @@ class GenerationDefaults:
     stop_ids: frozenset[int] = frozenset()
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
 
     @classmethod
     def read(cls, model: Path) -> Self:
@@ -45,4 +47,13 @@ class GenerationDefaults:
             stop_ids=stop_ids,
             min_p=min(1.0, generation.number("min_p", 0.0)),
             repetition_penalty=generation.number("repetition_penalty", 1.0) or 1.0,
+            presence_penalty=_penalty(generation, "presence_penalty"),
+            frequency_penalty=_penalty(generation, "frequency_penalty"),
         )
+
+
+def _penalty(generation: Config, key: str) -> float:
+    value = generation.get(key, 0)
+    if type(value) not in (int, float) or not -2 <= value <= 2:
+        raise generation.refuse(key, "which is not a number from -2 to 2")
+    return float(value)

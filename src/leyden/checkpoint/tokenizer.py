@@ -1,4 +1,4 @@
-"""The checkpoint's tokenizer and the text of its chat template."""
+"""The checkpoint's tokenizer, and the tokens that it names."""
 
 import ctypes
 import json
@@ -10,7 +10,7 @@ from pathlib import Path
 import tokenizers
 
 from leyden.checkpoint.config import Config
-from leyden.checkpoint.files import KeptFile, read_text
+from leyden.checkpoint.files import KeptFile
 from leyden.checkpoint.gguf.discovery import gguf_file, read_header
 from leyden.checkpoint.gguf.header import parse
 from leyden.checkpoint.gguf.vocabulary import Vocabulary
@@ -120,27 +120,6 @@ def _return_freed_memory() -> None:
     """Parsing takes 1 kB for each token, which glibc would keep."""
     if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         malloc_trim(0)
-
-
-def read_chat_template(model: Path) -> tuple[str, Path] | None:
-    """The template and the file that it came from. A base model has none."""
-    if gguf := gguf_file(model):
-        config = read_header(gguf).metadata
-        key = "tokenizer.chat_template"
-    elif (path := model / "chat_template.jinja").exists():
-        return read_text(path), path
-    else:
-        config = Config.read(model / "tokenizer_config.json", optional=True)
-        key = "chat_template"
-    template = config.get(key)
-    if template is None:
-        return None
-    if isinstance(template, list):
-        named = (entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default")
-        template = next(named, {}).get("template")
-    if not isinstance(template, str):
-        raise config.refuse(key, "which is not a template")
-    return template, config.path
 
 
 def read_named_tokens(model: Path) -> dict[str, str]:

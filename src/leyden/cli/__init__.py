@@ -23,6 +23,7 @@ from leyden.cli.selftest import selftest
 from leyden.cli.serve import serve
 from leyden.cli.services import down, logs, ps, recipes
 from leyden.cli.up import up
+from leyden.cli.vllm_flags import TakesVllmFlags
 from leyden.errors import LeydenError
 
 _PANELS: dict[str, Sequence[Callable[..., None]]] = {
@@ -36,7 +37,7 @@ _PANELS: dict[str, Sequence[Callable[..., None]]] = {
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for panel, commands in _PANELS.items():
     for command in commands:
-        app.command(rich_help_panel=panel)(command)
+        app.command(rich_help_panel=panel, cls=TakesVllmFlags if command is serve else None)(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -13,7 +13,7 @@ from leyden.keys import read_key
 def connect(
     client: Annotated[ClientName, typer.Argument(case_sensitive=False)],
     url: Annotated[str, typer.Option(help="The server, which is asked for its model.")] = "http://127.0.0.1:8000",
-    api_key_file: Annotated[Path | None, typer.Option(metavar="FILE", help="The server's key file.")] = None,
+    api_key_file: Annotated[Path | None, typer.Option(metavar="FILE", help="A file with this client's key.")] = None,
     name: Annotated[str | None, typer.Option(help="A service of `leyden up`, in place of those two.")] = None,
 ) -> None:
     """Print a client's configuration. Where it belongs goes to stderr."""
@@ -24,7 +24,7 @@ def connect(
 
         service = find(name)
         url = service.url or url
-        api_key_file = service.key_file
+        api_key_file = api_key_file or service.key_file
         routed = service.routed
     served = served_model(url, read_key(api_key_file) if api_key_file else None)
     if not served:

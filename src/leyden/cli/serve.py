@@ -1,26 +1,49 @@
 """leyden serve"""
 
+import logging
+import os
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
+from leyden.cli import vllm_flags
 from leyden.cli.options import Device, Force, MaxModelLen, Model, Speculate, Threads, size_option, speculation
-from leyden.keys import read_or_create_key
+from leyden.keys import UNNAMED, checked_key, read_or_create_keys
+
+log = logging.getLogger(__name__)
+_VLLM = "As in vLLM"
+
+
+def _keys(file: Path | None, given: str | None) -> dict[str, str]:
+    """A server that takes vLLM's place must not be open where vLLM would have been guarded."""
+    if file and given is not None:
+        raise typer.BadParameter("it contradicts --api-key-file.", param_hint="--api-key")
+    if file:
+        return read_or_create_keys(file)
+    if given is not None:
+        return {UNNAMED: checked_key(given, "--api-key")}
+    if key := os.environ.get("VLLM_API_KEY"):
+        log.info("Requests need the key in VLLM_API_KEY")
+        return {UNNAMED: checked_key(key, "VLLM_API_KEY")}
+    return {}
 
 
 def serve(
+    context: typer.Context,
     model: Model,
     host: Annotated[str, typer.Option(help="Any but a loopback address needs a key.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    api_key_file: Annotated[Path | None, typer.Option(metavar="FILE", help="The key; made if missing.")] = None,
-    allow_origin: Annotated[list[str] | None, typer.Option(metavar="URL", help="A web page that may call.")] = None,
+    api_key_file: Annotated[Path | None, typer.Option(metavar="FILE", help="The keys; made if missing.")] = None,
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="A web page that may call; * matches.")
+    ] = None,
     served_model_name: Annotated[str | None, typer.Option(help="Its name in the API.", show_default="MODEL")] = None,
     max_model_len: MaxModelLen = None,
     device: Device = "auto",
     threads: Threads = None,
     speculate: Speculate = "auto",
-    kv_cache_dtype: Annotated[Literal["auto", "float16", "int8"], typer.Option(help="auto is float16.")] = "auto",
+    kv_cache_dtype: Annotated[str, typer.Option(metavar="auto|float16|int8", help="auto is float16.")] = "auto",
     max_num_seqs: Annotated[
         int | None, typer.Option(min=1, help="Requests in a batch.", show_default="16, or on a GPU up to 256")
     ] = None,
@@ -29,15 +52,31 @@ def serve(
     cache_size: Annotated[int | None, size_option("Memory for that state.", "half of what is left")] = None,
     cache_dir: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep it here too, across restarts.")] = None,
     cache_dir_size: Annotated[int | None, size_option("The most that DIR may hold.", "16GiB")] = None,
+    chat_template: Annotated[
+        str | None, typer.Option(metavar="FILE", help="In place of the model's: a file, a template, or a name.")
+    ] = None,
     force: Force = False,
+    max_num_batched_tokens: Annotated[
+        int | None, typer.Option(min=1, help="The most tokens of prompts in a step.", rich_help_panel=_VLLM)
+    ] = None,
+    gpu_memory_utilization: Annotated[
+        float | None, typer.Option(min=0.01, max=1, help="The share of a GPU's memory to use.", rich_help_panel=_VLLM)
+    ] = None,
+    speculative_config: Annotated[
+        str | None, typer.Option(metavar="JSON", help="Another spelling of --speculate.", rich_help_panel=_VLLM)
+    ] = None,
+    api_key: Annotated[
+        str | None, typer.Option(metavar="KEY", help="Other users can see it; a file is safer.", rich_help_panel=_VLLM)
+    ] = None,
 ) -> None:
-    """Serve a model through OpenAI's and Anthropic's APIs."""
+    """Serve a model through OpenAI's and Anthropic's APIs. It takes the command lines of `vllm serve` too."""
     from leyden.engine.loading import find_model
     from leyden.engine.process.logs import log_to_stderr
     from leyden.engine.types import EngineOptions
     from leyden.runtimes.sizing import require_room
     from leyden.server import run
-    from leyden.server.access import Access
+    from leyden.server.door.access import Access
+    from leyden.server.door.listening import listen
 
     if cache_size and not prefix_cache:
         raise typer.BadParameter("it contradicts --no-prefix-cache.", param_hint="--cache-size")
@@ -45,20 +84,28 @@ def serve(
         raise typer.BadParameter("it needs the prefix cache.", param_hint="--cache-dir")
     if cache_dir_size is not None and not cache_dir:
         raise typer.BadParameter("it needs --cache-dir.", param_hint="--cache-dir-size")
+    if speculative_config and speculate != "auto":
+        raise typer.BadParameter("it contradicts --speculate.", param_hint="--speculative-config")
     log_to_stderr()
+    vllm_flags.log_passed_over(context)
+    kv_cache_dtype = vllm_flags.kv_cache_dtype_of(kv_cache_dtype)
+    if speculative_config:
+        speculate = vllm_flags.speculation_of(speculative_config)
     options = EngineOptions(
         device=device,
         threads=threads,
         max_model_len=max_model_len,
         kv_cache_dtype=kv_cache_dtype,
         max_num_seqs=max_num_seqs,
+        most_step_tokens=max_num_batched_tokens,
+        gpu_share=gpu_memory_utilization,
         speculate=speculation(speculate),
         cache_bytes=cache_size if prefix_cache else 0,
         cache_dir=cache_dir and cache_dir.expanduser(),
         cache_dir_bytes=EngineOptions.cache_dir_bytes if cache_dir_size is None else cache_dir_size,
     )
-    access = Access.of(host, read_or_create_key(api_key_file) if api_key_file else None, allow_origin or ())
-    with run.listen(host, port, access) as listener:
+    access = Access.of(host, _keys(api_key_file, api_key), allow_origin or ())
+    with listen(host, port, access) as listener:
         if not force:
             require_room(model, device, max_model_len, speculate, kv_cache_dtype == "int8")
-        run.serve(listener, find_model(model), served_model_name or model, options, max_queue, access)
+        run.serve(listener, find_model(model), served_model_name or model, options, max_queue, access, chat_template)

@@ -58,14 +58,14 @@ def logs(
     from collections import deque
     from contextlib import ExitStack
 
-    from leyden.keys import read_key
+    from leyden.keys import read_keys
     from leyden.lab.report.text import printable
     from leyden.runtimes.services import find
 
     service = find(name)
-    key = None
+    keys: list[str] = []
     with suppress(LeydenError):
-        key = read_key(service.key_file)
+        keys = sorted(read_keys(service.key_file).values(), key=len, reverse=True)
     with ExitStack() as stack, suppress(KeyboardInterrupt):
         paths = sorted(service.folder.glob("*.log"))
         files = {path.stem: stack.enter_context(path.open(errors="replace")) for path in paths}
@@ -73,7 +73,9 @@ def logs(
             for member, file in files.items():
                 prefix = f"{member} | " if len(files) > 1 else ""
                 for line in file if tail is None else deque(file, tail):
-                    text = line.replace(key, "[key]") if key else line
+                    text = line
+                    for key in keys:
+                        text = text.replace(key, "[key]")
                     print(prefix + printable(text).rstrip(), flush=follow)
             if not follow:
                 return

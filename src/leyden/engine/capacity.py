@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from leyden.backends import machine
 from leyden.backends.cpu.dry_run import CpuDryRun
 from leyden.backends.gpu.backend import GpuBackend
+from leyden.backends.gpu.devices.base import Device
 from leyden.checkpoint.sizes import Sizes
 from leyden.checkpoint.weights import Weights
 from leyden.engine.types import EngineOptions
@@ -41,7 +42,7 @@ def on_the_host(
     config: ModelConfig, weights: Weights, layout: StateLayout, options: EngineOptions, with_predictor: bool
 ) -> Capacity:
     """The reference back end, which is there for checks, borrows the CPU's workspace."""
-    step_tokens = options.step_tokens or memory.CPU_STEP_TOKENS
+    step_tokens = options.step_tokens or min(memory.CPU_STEP_TOKENS, options.most_step_tokens or memory.CPU_STEP_TOKENS)
     sizes = Sizes(weights.mapped_bytes, tensors=len(weights))
     footprint = Footprint.of(config, sizes, CpuDryRun(options.narrow_kv), with_predictor=with_predictor)
     available = machine.memory_limit() - footprint.workspace_bytes(step_tokens) - footprint.grammar_bytes
@@ -68,16 +69,34 @@ def gpu_memory_for(config: ModelConfig, options: EngineOptions, with_predictor: 
     return gpu_memory.GpuMemory(config, streams, narrow_kv=options.narrow_kv, with_predictor=with_predictor)
 
 
-def on_a_gpu(config: ModelConfig, ops: GpuBackend, options: EngineOptions, with_predictor: bool) -> Capacity:
+def more_share(options: EngineOptions) -> str:
+    """For a list of remedies."""
+    return "" if options.gpu_share is None else "raise --gpu-memory-utilization, "
+
+
+def usable_bytes(device: Device, options: EngineOptions, free_before_loading: int | None = None) -> int:
+    """What is free, within the share of the device that this engine may take, less what it has taken."""
+    free = device.free_bytes()
+    if options.gpu_share is None:
+        return free
+    taken = 0 if free_before_loading is None else max(0, free_before_loading - free)
+    return max(0, min(free, int(options.gpu_share * device.total_bytes) - taken))
+
+
+def on_a_gpu(
+    config: ModelConfig, ops: GpuBackend, options: EngineOptions, with_predictor: bool, free_before_loading: int | None
+) -> Capacity:
     """With the weights already there. Takes the workspace. The cache is bounded by the host, to which it spills."""
     sizing = gpu_memory_for(config, options, with_predictor)
-    free = ops.device.free_bytes()
+    free = usable_bytes(ops.device, options, free_before_loading)
     pools = sizing.pools(free, options.max_model_len, options.step_tokens)
+    if pools and options.most_step_tokens and pools.step_tokens > options.most_step_tokens:
+        pools = sizing.pools(free, options.max_model_len, options.most_step_tokens)
     if pools is None:
         needed = sizing.least_bytes(options.max_model_len or 1)
         raise DeviceMemoryError(
             f"the weights leave {free >> 20:,} MiB on the {ops.device.model}, and one sequence needs {needed >> 20:,}",
-            "lower --max-model-len, or pass --device cpu",
+            f"lower --max-model-len, {more_share(options)}or pass --device cpu",
         )
     ops.reserve(pools.heap_bytes, pools.graph_bytes, pools.graph_rows)
 

@@ -11,7 +11,7 @@ from leyden.backends.gpu.devices.null import NullDevice
 from leyden.backends.gpu.dry_run import null_backend
 from leyden.backends.reference import ReferenceBackend
 from leyden.checkpoint.weights import Weights
-from leyden.engine.capacity import gpu_memory_for
+from leyden.engine.capacity import gpu_memory_for, more_share, usable_bytes
 from leyden.engine.types import EngineOptions
 from leyden.errors import DeviceError, DeviceMemoryError
 from leyden.models.config import ModelConfig
@@ -73,10 +73,10 @@ def _require_room(
     model.embed([0])
     assert isinstance(ops.device, NullDevice)
     needed = ops.device.allocated_bytes + gpu_memory_for(config, options, with_predictor).least_bytes(context)
-    free = device.free_bytes()
+    free = usable_bytes(device, options)
     if needed > free:
         without_mtp = "pass --speculate off, " if with_predictor else ""
         raise DeviceMemoryError(
             f"the model needs {needed >> 20:,} MiB on the {device.model}, which has {free >> 20:,} free",
-            f"lower --max-model-len, {without_mtp}or pass --device cpu",
+            f"lower --max-model-len, {without_mtp}{more_share(options)}or pass --device cpu",
         )

@@ -187,7 +187,7 @@ class Engine:
             return
         try:
             ends = end_ids(request.stop_ids, self._defaults, self.info.vocab_size)
-            grammar = self._grammars.compiled(request.grammar, ends) if request.grammar else None
+            grammar = self._grammars.compiled(request.grammar, ends, request.grammar_start) if request.grammar else None
             given = [output for output in transcript.outputs if isinstance(output, Token)]
             sequence = RequestSequence(request, self._defaults, self.info, grammar, given)
         except Exception as error:

@@ -59,6 +59,8 @@ class LoadedModel:
         config = architecture(self.weights.config())
         capacity.check_context(config, options.max_model_len)
         self.ops, why_cpu = (ops, None) if ops else choose_backend(config, self.weights, options, threads)
+        bounded_gpu = self.ops.device if isinstance(self.ops, GpuBackend) and options.gpu_share else None
+        free_before_loading = bounded_gpu.free_bytes() if bounded_gpu else None
         self.model = config.build(self.weights, self.ops)
         self.predictor = self.model.load_predictor() if options.drafts != 0 else None
 
@@ -67,7 +69,7 @@ class LoadedModel:
         self.warming: Iterator[bool]
         if isinstance(self.ops, GpuBackend):
             self.model.embed([0])  # which loads the embeddings, the last of the weights
-            self.capacity = capacity.on_a_gpu(config, self.ops, options, with_predictor)
+            self.capacity = capacity.on_a_gpu(config, self.ops, options, with_predictor, free_before_loading)
             self.warming = self.ops.rehearse(WholePass(self), tentative=options.drafts != 0)
             device = self.ops.device.model
         else:

@@ -47,8 +47,8 @@ class Sampling:
     logprobs: int | None = None  # report each token's logprob, and this many of the likeliest
     min_p: float | None = None
     repetition_penalty: float | None = None  # on the tokens of the prompt and the reply
-    presence_penalty: float = 0.0  # on those of the reply
-    frequency_penalty: float = 0.0
+    presence_penalty: float | None = None  # on those of the reply
+    frequency_penalty: float | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     min_tokens: int = 0
     stop_token_ids: Sequence[int] = ()
@@ -86,6 +86,7 @@ class Request:
     grammar: str | None = None  # llguidance's, for what follows the thinking
     boundaries: Sequence[int] = ()  # of the chat template, in order: places that a reply may tell of
     group: int | None = None  # requests of one group came in one call, and share its place in the queue
+    grammar_start: str = ""  # the text at the prompt's end that the grammar covers too
 
 
 @dataclass(frozen=True)
@@ -150,6 +151,8 @@ class EngineOptions:
     kv_cache_dtype: str = "float16"  # or int8
     max_num_seqs: int | None = None  # by default, as suits the device
     step_tokens: int | None = None  # the most rows of prompts in a step; likewise
+    most_step_tokens: int | None = None  # a bound on that default
+    gpu_share: float | None = None  # the most of a GPU's memory that it may take; by default, all that is free
     slice_seconds: float = 0.1  # a step of prompts pauses at its first chance after about this long
     state_bytes: int | None = None  # for running sequences and the cache; by default, what the machine has left
     cache_bytes: int | None = None  # by default half of that; 0 turns the cache off

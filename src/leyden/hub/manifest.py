@@ -8,6 +8,7 @@ from fnmatch import fnmatch
 from pathlib import PurePosixPath
 from typing import Any
 
+from leyden.checkpoint.chat_templates import NAMED_TEMPLATES_FOLDER
 from leyden.checkpoint.files import parse_object
 from leyden.checkpoint.gguf.discovery import is_companion, is_predictor, nearest_first, predictor_folders
 from leyden.checkpoint.safetensors import INDEX, SINGLE
@@ -119,6 +120,8 @@ def _needed_for_safetensors(source: Source, paths: list[str], shards: Sequence[s
     patterns = _NEEDED if "tokenizer.json" in paths else _NEEDED + _OLDER_TOKENIZERS
 
     def is_needed(path: str) -> bool:
+        if fnmatch(path, f"{NAMED_TEMPLATES_FOLDER}/*.jinja"):
+            return True
         return path in shards or ("/" not in path and any(fnmatch(path, pattern) for pattern in patterns))
 
     chosen = list(filter(is_needed, paths))

@@ -1,10 +1,8 @@
 """Bringing a service up and down."""
 
 import asyncio
-import importlib.util
 import shutil
 import subprocess
-import sys
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -20,7 +18,7 @@ from leyden.files import home, write_whole
 from leyden.hub.download import remove, remove_unfinished
 from leyden.hub.receipts import receipt_of, repository_folder
 from leyden.hub.sources import Source
-from leyden.keys import read_or_create_key
+from leyden.keys import read_key, read_or_create_keys
 from leyden.progress import Progress
 from leyden.runtimes import docker, launch, services
 from leyden.runtimes.choice import Choice, HostingOptions
@@ -52,13 +50,13 @@ class Deployment:
         options, choice, site = self.options, self.choice, self.site
         if choice and not self.routed:
             return [launch.server(choice, options, site, 0, site.host, self.port)]
-        count = options.replicas + 1
-        metrics_port, *ports = range(self.port + 1, self.port + 1 + count) if options.dry else free_ports(count)
+        count = options.replicas
+        ports = range(self.port + 1, self.port + 1 + count) if options.dry else free_ports(count)
         servers = []
         if choice:
             servers = [launch.server(choice, options, site, n, "127.0.0.1", port) for n, port in enumerate(ports)]
         workers = [*(str(server.url) for server in servers), *self.workers]
-        return [*servers, launch.router(workers, site.host, self.port, metrics_port)]
+        return [*servers, launch.router(workers, site, self.port)]
 
 
 def fetch(choice: Choice, note: Callable[[str, str], object]) -> None:
@@ -157,10 +155,6 @@ def _claim(deployment: Deployment) -> tuple[Service, Service | None]:
 
 def prepare(deployment: Deployment, warn: Callable[[str], object]) -> None:
     """Checks, and then downloads."""
-    if deployment.routed and not importlib.util.find_spec("vllm_router"):
-        raise LeydenError(f'Replicas need a router. In the checkout, run: {sys.executable} -m pip install ".[router]"')
-    if deployment.routed and deployment.site.host not in ("127.0.0.1", "::1"):
-        raise LeydenError("The router lets anyone who reaches it add workers, so it listens only on loopback.")
     _require_free(deployment.site.name)
     require_port(deployment.site.host, deployment.port)
     if choice := deployment.choice:
@@ -175,7 +169,9 @@ async def up(deployment: Deployment, guard: Guard | None, seconds: float, progre
     service, earlier = _claim(deployment)
     key = ""
     try:
-        key = read_or_create_key(service.key_file, quiet=True)
+        key = next(iter(read_or_create_keys(service.key_file, quiet=True).values()))
+        if deployment.choice and deployment.choice.recipe.runtime != "leyden":
+            read_key(service.key_file)  # other runtimes know no named keys
         for url in deployment.workers:
             if not await is_up(url):
                 raise LeydenError(f"The worker {url} does not answer.")

@@ -212,24 +212,18 @@ def served_name(options: HostingOptions) -> str:
     return options.served_name or (path.absolute().name.removesuffix(".gguf") if path.exists() else options.model)
 
 
-def router(workers: Sequence[str], host: str, port: int, metrics_port: int) -> Member:
-    """vLLM's router hashes the header x-session-id. It passes each client's key on, and holds none itself."""
-    arguments = [sys.executable, "-m", "vllm_router.launch_router", "--policy", "consistent_hash"]
-    flags = {
-        "--host": host,
-        "--port": port,
-        "--prometheus-host": "127.0.0.1",
-        "--prometheus-port": metrics_port,
-        "--worker-startup-check-interval": 1,
-        "--health-check-interval-secs": 2,
-        "--log-level": "warning",
-        "--cb-failure-threshold": 2,
-        "--cb-timeout-duration-secs": 10,
-        "--request-timeout-secs": 86400,
-    }
-    for flag, value in flags.items():
-        arguments += [flag, str(value)]
-    return Member("router", url_of(host, port), [*arguments, "--worker-urls", *workers], {})
+def router(workers: Sequence[str], site: Site, port: int) -> Member:
+    arguments = [
+        sys.executable,
+        "-P",
+        "-m",
+        "leyden.server.replicas.router",
+        site.host,
+        str(port),
+        str(site.key_file),
+        *workers,
+    ]
+    return Member("router", url_of(site.host, port), arguments, {})
 
 
 def _compose_service(member: Member, container: Container) -> dict[str, Any]:

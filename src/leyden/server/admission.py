@@ -1,6 +1,7 @@
 """The bound on how many replies may run or wait at once."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from leyden.errors import OverloadedError, RequestError
@@ -11,19 +12,35 @@ class Admission:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.admitted = 0  # replies that are running or waiting now
         self.rejected = 0  # requests that have found the queue full
+        self._held: Counter[str] = Counter()  # by the key
+
+    @property
+    def admitted(self) -> int:
+        """Replies that are running or waiting now."""
+        return self._held.total()
 
     @contextmanager
-    def places(self, count: int) -> Iterator[None]:
-        """Holds places for `count` replies, or refuses them all."""
+    def places(self, count: int, key: str) -> Iterator[Callable[[], None]]:
+        """Holds places for `count` replies, or refuses them all. What it gives frees one of them early.
+
+        A key that holds none always gets one, so that no other key can shut it out.
+        """
         if count > self.capacity:
             raise RequestError(f"{count} replies are more than the {self.capacity} that the queue holds.", "prompt")
-        if self.admitted + count > self.capacity:
+        if self.admitted + count > self.capacity and self._held[key] + count > 1:
             self.rejected += 1
             raise OverloadedError(f"The queue is full: {self.admitted} requests are running or waiting.")
-        self.admitted += count
+        self._held[key] += count
+
+        def free_one() -> None:
+            nonlocal count
+            if count:
+                count -= 1
+                self._held[key] -= 1
+
         try:
-            yield
+            yield free_one
         finally:
-            self.admitted -= count
+            self._held[key] -= count
+            count = 0

@@ -1,6 +1,5 @@
 """The routes."""
 
-import asyncio
 from collections.abc import Callable
 from functools import cache
 from importlib.metadata import version
@@ -8,14 +7,13 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from pydantic.json_schema import models_json_schema
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
-from leyden.errors import LeydenError
-from leyden.server.access import Access
-from leyden.server.errors import Fault
-from leyden.server.fields import Fields, parse_body, read_body
+from leyden.errors import UnavailableError
+from leyden.server.door.access import Access, caller_of
+from leyden.server.door.intake import Intake
+from leyden.server.errors import answer_errors
+from leyden.server.fields import Fields, parse_body
 from leyden.server.protocols.completions.chat import ChatFields, chat
 from leyden.server.protocols.completions.text import CompletionFields, complete
 from leyden.server.protocols.messages.request import MessageFields
@@ -38,44 +36,32 @@ _POSTS: dict[str, tuple[type[Fields], Callable[[ServedModel, Any], Response]]] =
 }
 
 
-def _add_post(app: FastAPI, served: ServedModel, path: str) -> None:
+def _add_post(app: FastAPI, served: ServedModel, intake: Intake, path: str) -> None:
     shape, handle = _POSTS[path]
 
-    def prepare(data: bytearray) -> Response:
-        fields = parse_body(data, shape)
-        served.check_model(fields.model)
-        return handle(served, fields)
-
     async def post(request: Request) -> Response:
-        return await asyncio.to_thread(prepare, await read_body(request))
+        def prepare(data: bytearray) -> Response:
+            fields = parse_body(data, shape, caller_of(request.scope))
+            served.check_model(fields.model)
+            return handle(served, fields)
+
+        return await intake.take(request, prepare)
 
     schema = {"$ref": f"#/components/schemas/{shape.__name__}"}
     body = {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
     app.add_api_route(path, post, methods=["POST"], name=handle.__name__, openapi_extra=body)
 
 
-def create_app(served: ServedModel, access: Access) -> ASGIApp:
+def create_app(served: ServedModel, access: Access, intake: Intake) -> ASGIApp:
     app = FastAPI(title="Leyden", version=version("leyden"), openapi_url=None, redirect_slashes=False)
-
-    @app.exception_handler(LeydenError)
-    async def refused(request: Request, error: LeydenError) -> Response:
-        return Fault.of(error).response(request.scope["path"])
-
-    @app.exception_handler(HTTPException)
-    async def failed(request: Request, error: HTTPException) -> Response:
-        return Fault(error.status_code, error.detail).response(request.scope["path"], error.headers)
-
-    @app.exception_handler(ClientDisconnect)
-    async def left(_: Request, error: ClientDisconnect) -> Response:
-        return Response(status_code=400)
-
+    answer_errors(app)
     for path in _POSTS:
-        _add_post(app, served, path)
+        _add_post(app, served, intake, path)
 
     @app.get("/health")
     async def health() -> Response:
-        if failure := served.engine.failure or served.engine.load.failure:
-            raise HTTPException(503, failure)
+        if trouble := served.engine.trouble:
+            raise UnavailableError(trouble)
         return Response()
 
     @app.get("/version")

@@ -8,11 +8,13 @@ from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
+import anyio.to_thread
 from fastapi import Response
 
 from leyden.chat.parsing.events import Event
 from leyden.chat.parsing.reply import Delta, Ending, Reply
 from leyden.chat.prompting.prompts import Prompt
+from leyden.chat.warnings import summarised
 from leyden.engine.types import Request, Sampling, Start, Token
 from leyden.errors import LeydenError
 from leyden.server.fields import GenerationFields
@@ -103,8 +105,9 @@ class Generation:
         self.choices: list[Choice] = []
         self._fields = fields
         self._scored = scored
+        self._warnings = [*fields.warnings(), *(warning for prompt in prompts for warning in prompt.warnings)]
         self._with_logprobs = sampling.logprobs is not None
-        ending = Ending(fields.stop, fields.include_stop_str_in_output, sampling.min_tokens)
+        ending = Ending(fields.stops, fields.include_stop_str_in_output, sampling.min_tokens)
         group = next(served.request_ids)
         for prompt in prompts:
             served.engine.info.check(prompt.ids, sampling)
@@ -141,12 +144,15 @@ class Generation:
             "cached_tokens": self.usage().cached,
         }
         first_miss = next((choice.miss for choice in self.choices if choice.miss), None)
-        return {"timings": timings, "cache_miss": first_miss}
+        return {"timings": timings, "cache_miss": first_miss} | warnings_field(self._warnings)
 
     @contextmanager
     def _place(self) -> Iterator[None]:
-        """Held until the response is sent. Rendering a look-ahead any earlier would delay it."""
-        with self.served.admission.places(len(self.choices)):
+        """Left once the response is sent. Rendering a look-ahead any earlier would delay it."""
+        self.served.engine.require_available()
+        with self.served.admission.places(len(self.choices), self._fields.caller.digest) as self._free_a_place:
+            if self._warnings:
+                log.warning("%s: %s", self.id, " ".join(summarised(self._warnings)))
             try:
                 yield
             finally:
@@ -197,6 +203,7 @@ class Generation:
                 await self._generate(choice, queue.put_nowait)
             except Exception as error:
                 queue.put_nowait(error)
+            self._free_a_place()  # the engine is done with it, whether or not the client has read it
 
         async def tick() -> None:
             while True:
@@ -228,6 +235,8 @@ class Generation:
                     token = await anext(tokens)
                     self._count(choice, token)
                     delta = reply.add(token)
+                    for value in reply.strict_values():
+                        await anyio.to_thread.run_sync(value.check, abandon_on_cancel=True)
                     update = Update(choice, delta, reply.events)
                     if delta.finish_reason:
                         break
@@ -243,7 +252,8 @@ class Generation:
             outcome = "failed"
             raise
         finally:
-            log.info("%s %s: %s", self.id, outcome, _summary(choice))
+            name = self._fields.caller.name
+            log.info("%s %s: %s%s", self.id, outcome, _summary(choice), f"; for the key {name}" if name else "")
 
     def _count(self, choice: Choice, token: Token) -> None:
         metrics = self.served.metrics
@@ -270,6 +280,10 @@ class Generation:
         subject = "the prompt" if index is None else f"message {index}"
         message = _MISSES[miss.reason].format(subject=subject, token=miss.token)
         return {"reason": miss.reason, "message": message, "token": miss.token or None, "message_index": index}
+
+
+def warnings_field(warnings: Sequence[str]) -> Json:
+    return {"warnings": summarised(warnings)} if warnings else {}
 
 
 def _milliseconds(seconds: float) -> float:

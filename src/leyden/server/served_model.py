@@ -1,17 +1,18 @@
 """What the routes share: the served model, its engine and its queue."""
 
 import asyncio
-import hashlib
 import itertools
 import time
 import uuid
 
-from leyden.chat.conversation import Conversation, Message
+from leyden.chat.conversation import Conversation
+from leyden.chat.messages import Message
 from leyden.chat.prompting.prompts import Prompt, Prompter
 from leyden.engine.process.client import EngineProcess
 from leyden.errors import RequestError
 from leyden.server.admission import Admission
 from leyden.server.metrics import Metrics
+from leyden.server.protocols.responses.store import ResponseStore
 from leyden.server.transport import Json
 
 ANY_MODEL = "leyden"  # a name that every server answers to, so that a client's set-up can outlast a model
@@ -22,7 +23,7 @@ def new_id(prefix: str) -> str:
 
 
 class ServedModel:
-    def __init__(self, name: str, prompter: Prompter, engine: EngineProcess, capacity: int, key: str | None) -> None:
+    def __init__(self, name: str, prompter: Prompter, engine: EngineProcess, capacity: int) -> None:
         self.name = name
         self.prompter = prompter
         self.engine = engine
@@ -30,7 +31,7 @@ class ServedModel:
         self.metrics = Metrics(name, engine, self.admission)
         self.started = int(time.time())
         self.request_ids = itertools.count()
-        self._key_digest = hashlib.sha256(key.encode()).hexdigest() if key else ""
+        self.responses = ResponseStore()
         self._look_aheads: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
 
     def check_model(self, name: str | None) -> None:
@@ -38,12 +39,8 @@ class ServedModel:
             message = f"The model {name[:200]!r} is not served here; this server has {self.name!r}."
             raise RequestError(message, "model", "model_not_found")
 
-    def salt(self, given: str) -> str:
-        """State that was saved under one key is not served under another."""
-        return self._key_digest + given
-
-    def prompt(self, conversation: Conversation, salt: str) -> Prompt:
-        return self.prompter.chat(conversation, self.salt(salt), self.engine.info.max_model_len - 1)
+    def prompt(self, conversation: Conversation, scope: str) -> Prompt:
+        return self.prompter.chat(conversation, scope, self.engine.info.max_model_len - 1)
 
     def look_ahead(self, prompt: Prompt, reply: Message) -> None:
         """Tells the engine how the conversation's next prompt may start. Returns at once."""

@@ -26,7 +26,7 @@ def _server_sent(event: Json, named: bool) -> bytes:
     return name + b"data: " + _encode(event) + b"\n\n"
 
 
-async def _while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> None:
+async def while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> None:
     async def disconnection() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
@@ -55,7 +55,7 @@ class Eventual(Response):
             with self._place:
                 await json_response(await self._answer())(scope, receive, send)
 
-        await _while_connected(respond(), receive)
+        await while_connected(respond(), receive)
 
 
 class Events(StreamingResponse):
@@ -80,4 +80,4 @@ class Events(StreamingResponse):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._place:
             async with aclosing(self._lines):
-                await _while_connected(self.stream_response(send), receive)
+                await while_connected(self.stream_response(send), receive)

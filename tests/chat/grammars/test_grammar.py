@@ -7,10 +7,10 @@ import jsonschema
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from leyden.chat.call_forms import JSON, XML
+from leyden.chat.call_forms import BARE_JSON, JSON, XML
 from leyden.chat.conversation import Conversation
+from leyden.chat.grammars.formats import FORMATS
 from leyden.chat.grammars.reply import reply_grammar
-from leyden.chat.grammars.structure import FORMATS
 from leyden.errors import RequestError
 from tests.chat.parsing.test_parser import parse
 
@@ -28,6 +28,9 @@ SCHEMAS = [
     {"type": "array", "items": {"enum": ["</parameter>", 1]}, "maxItems": 3},
     {"$ref": "#/$defs/Node"},
     {"allOf": [{"type": "string"}, {"enum": ["a", "bb", 1]}], "minLength": 2},
+    {"type": "string", "minLength": 1, "maxLength": 200},
+    {"type": "string", "maxLength": 100_000, "pattern": "a"},
+    {"type": "string", "format": "email", "maxLength": 254, "pattern": r"^(?!\.)(?!.*\.\.)[a-z.]+@[a-z]\.[a-z]$"},
     *({"type": "string", "format": name} for name in FORMATS),
 ]
 
@@ -36,7 +39,7 @@ def grammar_of(parameters, form=XML, **fields):
     tools = [
         {"type": "function", "function": {"name": "f", "parameters": parameters, "strict": fields.pop("strict", True)}}
     ]
-    return reply_grammar(Conversation.parse(messages=[{"role": "user"}], tools=tools, **fields), False, form)
+    return reply_grammar(Conversation.parse(messages=[{"role": "user"}], tools=tools, **fields), False, form).source
 
 
 def admits(grammar, text):
@@ -58,7 +61,10 @@ def wander(grammar, rng):
 
 @pytest.mark.parametrize(
     ("form", "schema"),
-    [*((XML, schema) for schema in SCHEMAS), *((JSON, schema) for schema in SCHEMAS[:10])],
+    [
+        *((XML, schema) for schema in SCHEMAS),
+        *((form, schema) for form in (JSON, BARE_JSON) for schema in SCHEMAS[:10]),
+    ],
     ids=lambda value: json.dumps(value)[:50] if isinstance(value, dict) else value.reader.__name__,
 )
 def test_every_admitted_call_fits_its_schema(form, schema):
@@ -83,7 +89,7 @@ def test_the_calls_of_the_shared_cases_are_admitted_as_the_model_wrote_them(shar
     assert len(cases) >= 17
     for case in cases:
         tools = [{"function": tool["function"] | {"strict": True}} for tool in case["tools"]]
-        grammar = reply_grammar(Conversation.parse(messages=[{"role": "user"}], tools=tools), False, XML)
+        grammar = reply_grammar(Conversation.parse(messages=[{"role": "user"}], tools=tools), False, XML).source
         compact = case["name"] != "nested_array_over_several_lines"
         assert admits(grammar, case["text"].rpartition("</think>")[2]) == compact, case["name"]
 
@@ -94,7 +100,8 @@ def test_a_strict_tool_leaves_text_free_but_no_call_unchecked():
     assert all(admits(grammar, text) for text in ("No <tool_call> here.", call, f"Now:\n{call}\n{call}\n"))
     twice = call.replace("</function>", "<parameter=a>\n1\n</parameter>\n</function>")
     wrong = ("", " ", twice, call.replace("1", "x"), call.replace("=f", "=g"), "Now " + call.replace("\n", ""))
-    assert not any(admits(grammar, text) for text in wrong)
+    unwrapped = call.replace("<tool_call>\n", "").replace("1", "x")
+    assert not any(admits(grammar, text) for text in (*wrong, unwrapped))
 
 
 @pytest.mark.parametrize(
@@ -105,7 +112,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict(schema):
     with pytest.raises(RequestError, match="tools cannot be enforced: in f, "):
         grammar_of(parameters)
     loose = grammar_of(parameters, strict=False, tool_choice="required")
-    assert admits(loose, "<tool_call>\n<function=f>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>")
+    assert admits(loose, "<tool_call>\n<function=f>\n<parameter=a>\n[1, 1]\n</parameter>\n</function>\n</tool_call>")
 
 
 def test_json_calls_are_checked_as_far_as_the_request_asks():
@@ -120,5 +127,12 @@ def test_json_calls_are_checked_as_far_as_the_request_asks():
     with pytest.raises(RequestError, match="tools cannot be enforced: in f, "):
         grammar_of(parameters | {"not": {"required": ["b"]}}, JSON)
     loose = grammar_of(parameters | {"not": {"required": ["b"]}}, JSON, strict=False, tool_choice="required")
-    assert all(admits(loose, text) for text in misfits)
-    assert not any(admits(loose, text) for text in ("No.", call.replace('{"a": 1}', "[1]")))
+    assert admits(loose, call)
+    assert not any(admits(loose, text) for text in ("No.", *misfits))  # only the one keyword is dropped
+
+
+def test_a_strict_tool_in_llama_3s_form_leaves_other_json_free():
+    grammar = grammar_of({"properties": {"a": {"type": "integer"}}, "required": ["a"]}, BARE_JSON)
+    call = '{"name": "f", "parameters": {"a": 1}}'
+    assert all(admits(grammar, text) for text in ("No.", '{"nation": 1}', call))
+    assert not any(admits(grammar, text) for text in (call.replace("1", '"x"'), " " + call.replace("1", "[]")))

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from leyden.chat.call_forms import XML
+from leyden.chat.call_forms import BARE_JSON, XML
 from leyden.chat.conversation import Conversation
 from leyden.chat.parsing.arguments import allowed_types, typed
 from leyden.chat.parsing.events import Arguments, CallEnd, Reasoning, Text
@@ -140,6 +140,52 @@ def test_calls_inside_thinking_count_only_as_the_last_thing_written(text, expect
 )
 def test_a_call_with_a_slip_in_its_form_still_counts_when_the_model_ends_its_turn(text):
     assert all(parse(pieces) == ("", "", [called("v")]) for pieces in splits(text))
+
+
+BLOCK = "<function=f>\n<parameter=a>\nv\n</parameter>\n</function>"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (f"Let me look.\n{BLOCK}", ("Let me look.", 1)),
+        (f"Let me look.\n{BLOCK}\n</tool_call>", ("Let me look.", 1)),
+        (f"{BLOCK}\n{BLOCK}\n{call('v')}\nDone.", ("Done.", 3)),
+        (BLOCK.replace("=f", "=g"), (BLOCK.replace("=f", "=g"), 0)),
+        ("Write <function=f> first.", ("Write <function=f> first.", 0)),
+        (BLOCK[:-25], (BLOCK[:-25], 0)),
+    ],
+)
+def test_a_whole_block_that_names_a_declared_tool_needs_no_opener(text, expected):
+    assert all(parse(pieces) == ("", expected[0], [called("v")] * expected[1]) for pieces in splits(text))
+
+
+BARE = '{"name": "f", "parameters": {"a": "v"}}'
+
+
+@pytest.mark.parametrize(
+    ("text", "calls"),
+    [
+        (BARE, 1),
+        ("\n" + BARE.replace(" ", "").replace("parameters", "arguments"), 1),
+        (BARE.replace("{", '{"type": "function", ', 1), 1),
+        (f"{BARE}; {BARE}\n{BARE}", 3),
+        (BARE.replace('"f"', '"Ada"'), 0),
+        ('{"name": "f", "age": 3}', 0),
+        (f"Like this: {BARE}", 0),
+        (BARE[:-3], 0),
+    ],
+)
+def test_llama_3s_calls_are_told_from_other_json(text, calls):
+    for pieces in splits(text):
+        assert parse(pieces, form=BARE_JSON) == ("", "" if calls else text, [called("v")] * calls)
+
+
+@settings(max_examples=300)
+@given(st.lists(st.sampled_from([BARE, BARE[:9], BARE[9:], BARE[:30], ";", " ", "x", "{", '"', "\\"])).map("".join))
+def test_nor_does_reading_llama_3s_calls_depend_on_the_split(text):
+    whole, *others = (parse(pieces, form=BARE_JSON) for pieces in splits(text))
+    assert all(other == whole for other in others)
 
 
 def test_options_for_one_call_and_for_a_structured_answer():

@@ -6,11 +6,11 @@ import re
 import pytest
 import transformers
 
-from leyden.chat.conversation import Conversation, Message
+from leyden.chat.conversation import Conversation
+from leyden.chat.messages import Message
 from leyden.chat.parsing.reply import Reply
 from leyden.chat.prompting.prompts import Prompter
 from leyden.engine.types import Token
-from leyden.errors import RequestError
 from tests.chat.tagged import write_tagged
 from tests.running import common_length
 
@@ -81,7 +81,8 @@ def test_prompt_ids_are_those_of_transformers(folder, prompter):
     for settings, tools, first, last in itertools.product(SETTINGS, (None, TOOLS), (0, 1), ASKED):
         messages = HISTORY[first:last]
         expected = theirs.apply_chat_template(messages, tools, add_generation_prompt=True, **settings)
-        assert list(prompt_of(prompter, messages, settings, tools=tools or []).ids) == expected["input_ids"]
+        prompt = prompt_of(prompter, messages, settings, tools=tools or [])
+        assert (list(prompt.ids), prompt.warnings) == (expected["input_ids"], [])
 
 
 @pytest.mark.parametrize("enabled", [None, True, False])
@@ -113,12 +114,28 @@ def test_a_hint_lies_just_before_each_rewrite_and_a_look_ahead_covers_it(prompte
 
 @pytest.mark.parametrize("folder", ["Qwen3.5-27B"], indirect=True)
 @pytest.mark.parametrize(
-    ("messages", "reason"),
-    [([HISTORY[1], HISTORY[0]], "System message must be at the beginning"), (HISTORY[:1], "No user query found")],
+    ("sent", "shown"),
+    [
+        ([HISTORY[1], HISTORY[0]], [HISTORY[1], HISTORY[0] | {"role": "user"}]),
+        (HISTORY[:1], [HISTORY[0], {"role": "user", "content": ""}]),
+        ([HISTORY[0], *HISTORY[4:7]], [HISTORY[0], {"role": "user", "content": ""}, *HISTORY[4:7]]),
+    ],
 )
-def test_a_templates_refusal_is_the_clients_fault(prompter, messages, reason):
-    with pytest.raises(RequestError, match=f"^The model's chat template refused this conversation: {reason}"):
-        prompt_of(prompter, messages)
+def test_a_shape_that_the_template_refuses_becomes_one_that_it_takes(folder, prompter, sent, shown):
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    prompt = prompt_of(prompter, sent, tools=TOOLS)
+    assert list(prompt.ids) == theirs.apply_chat_template(shown, TOOLS, add_generation_prompt=True)["input_ids"]
+    assert len(prompt.warnings) == 1
+
+
+def test_a_reply_that_was_cut_while_thinking_goes_on_from_its_very_tokens(prompter):
+    asked = prompt_of(prompter, HISTORY[:4], {"enable_thinking": True})
+    cut = {"role": "assistant", "reasoning_content": "So far \n"}
+    continued = prompt_of(prompter, [*HISTORY[:4], cut], ending="open")
+    assert continued.ids[: len(asked.ids)] == asked.ids
+    assert prompter.tokenizer.decode(continued.ids).endswith("<think>\nSo far \n")
+    reply = reply_to(prompter, continued, "so good.</think>Yes.")
+    assert (reply.reasoning(), reply.text()) == ("so good.", "Yes.")
 
 
 @pytest.mark.parametrize("folder", ["json"], indirect=True)

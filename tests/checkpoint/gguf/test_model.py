@@ -14,8 +14,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from leyden import LLM, LeydenError, Sampling
 from leyden.backends.base import Segment
 from leyden.backends.cpu.metered import MeteredBackend
+from leyden.checkpoint.chat_templates import read_chat_templates
 from leyden.checkpoint.defaults import GenerationDefaults
-from leyden.checkpoint.tokenizer import Tokenizer, read_chat_template, read_named_tokens
+from leyden.checkpoint.tokenizer import Tokenizer, read_named_tokens
 from leyden.checkpoint.weights import Weights, read_config
 from leyden.engine.loading import LoadedModel
 from leyden.engine.types import EngineOptions
@@ -199,7 +200,7 @@ def test_a_header_with_any_bytes_changed_loads_or_is_refused_in_one_sentence(int
         whole[start + offset] = byte
     (path := tmp_path_factory.mktemp("changed") / "m.gguf").write_bytes(whole)
     faults = []
-    for read in (Tokenizer, GenerationDefaults.read, read_chat_template, read_named_tokens, load):
+    for read in (Tokenizer, GenerationDefaults.read, read_chat_templates, read_named_tokens, load):
         try:
             read(path)
         except LeydenError as error:

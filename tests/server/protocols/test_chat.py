@@ -165,7 +165,6 @@ def test_the_structures_that_vllm_has(api, chat, structure, pattern):
     ("structure", "words"),
     [
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
-        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json": {"$ref": "http://127.0.0.1:9/schema"}}, "127.0.0.1:9"),
         ({"json": {"$ref": "#"}}, "cannot be enforced"),
         ({"json": {"const": "a" * 600_000}}, "limit is 524,288"),

@@ -13,12 +13,12 @@ ARGUMENTS = {"city": 'São "Paulo"', "days": [2]}
 PROPERTIES = {"city": {"const": ARGUMENTS["city"]}, "days": {"const": ARGUMENTS["days"]}}
 SCHEMA = {"type": "object", "properties": PROPERTIES, "required": list(PROPERTIES)}
 FUNCTION = {"name": "sky", "parameters": SCHEMA}
-LATE_SYSTEM = "{% if messages[-1].role == 'system' %}{{ raise_exception('The system comes first.') }}{% endif %}"
+REFUSAL = "{% if language is defined %}{{ raise_exception('There is one language.') }}{% endif %}"
 
 
 @pytest.fixture(scope="module")
 def api(hybrid, tmp_path_factory):
-    folder = write_tagged(shutil.copytree(hybrid, tmp_path_factory.mktemp("json") / "m"), LATE_SYSTEM + JSON_TEMPLATE)
+    folder = write_tagged(shutil.copytree(hybrid, tmp_path_factory.mktemp("json") / "m"), REFUSAL + JSON_TEMPLATE)
     with server(folder, folder.parent / "log") as running:
         yield running
 
@@ -70,8 +70,8 @@ def test_a_custom_tool_gets_its_input_without_escapes(api):
 
 
 @pytest.mark.parametrize("route", ["chat/completions", "responses", "messages"])
-def test_a_templates_refusal_is_a_400(api, route):
-    messages = [HELLO, {"role": "system", "content": "Late."}]
-    response = api.http.post(f"/v1/{route}", json={"messages": messages, "input": messages, "stream": True})
-    expected = "The model's chat template refused this conversation: The system comes first."
+def test_a_templates_refusal_of_its_settings_is_a_400(api, route):
+    body = {"messages": [HELLO], "input": [HELLO], "stream": True, "chat_template_kwargs": {"language": "pt"}}
+    response = api.http.post(f"/v1/{route}", json=body)
+    expected = "The model's chat template refused this conversation: There is one language."
     assert (response.status_code, response.json()["error"]["message"]) == (400, expected)

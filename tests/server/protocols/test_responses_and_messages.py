@@ -184,42 +184,6 @@ def test_overflow_is_one_error_in_every_protocol(narrow, route):
     assert (response.json().get("type") == "error") == (route == "messages")
 
 
-def user(*parts):
-    return {"role": "user", "content": list(parts)}
-
-
-def media_requests():
-    """Each protocol's own spellings, in a message and in a tool's result: the route, the body, and what is refused."""
-    picture, pdf = "data:image/png;base64,AAAA", {"filename": "a.pdf", "file_data": "AAAA"}
-    text = {"type": "text", "text": "Look."}
-    for medium, part in [
-        ("an image", {"type": "image_url", "image_url": {"url": picture}}),
-        ("audio", {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}}),
-        ("a file", {"type": "file", "file": pdf}),
-    ]:
-        for message in (user(text, part), {"role": "tool", "tool_call_id": "c", "content": [text, part]}):
-            yield "chat/completions", {"messages": [HELLO, message]}, "messages.1.content", medium
-    for medium, part in [
-        ("an image", {"type": "input_image", "image_url": picture}),
-        ("a file", {"type": "input_file"} | pdf),
-    ]:
-        for item in (user(part), part, {"type": "function_call_output", "call_id": "c", "output": [part]}):
-            yield "responses", {"input": [HELLO, item]}, "input.1", medium
-    for medium, kind in [("an image", "image"), ("a file", "document")]:
-        part = {"type": kind, "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
-        result = {"type": "tool_result", "tool_use_id": "c", "content": [text, part]}
-        yield "messages", {"messages": [user(text, part)]}, "messages.0", medium
-        yield "messages", {"messages": [user(result)]}, "messages.0.content.0.content", medium
-
-
-def test_images_audio_and_files_are_refused_in_one_sentence(narrow):
-    for route, body, place, medium in media_requests():
-        response = narrow.http.post(f"/v1/{route}", json=body | {"stream": True, "max_tokens": 1})
-        assert response.status_code == 400, body
-        sentence = rf"{place}: only text is supported, and this holds {medium} \(of the type '\w+'\)\."
-        assert re.fullmatch(sentence, response.json()["error"]["message"])
-
-
 def test_a_long_wait_is_filled_with_real_events(narrow):
     def first_events(route, count, **fields):
         body = {"messages": [HELLO], "input": [HELLO], "stream": True} | fields

@@ -51,6 +51,10 @@ class MeteredDevice:
                 name, work = _described(launch)
                 self._works[name] += Work(seconds) + work
 
+    @property
+    def total_bytes(self) -> int:
+        return self._device.total_bytes
+
     def free_bytes(self) -> int:
         return self._device.free_bytes()
 

@@ -1,79 +1,48 @@
-"""Tries a client's grammar in a process of its own: llguidance's compiler recurses, and has no limit on its time."""
+"""Tries a client's grammar before the engine gets it."""
 
-import atexit
-import resource
-import signal
-import threading
-from contextlib import suppress
-from functools import lru_cache
+import json
+from functools import cache, lru_cache
 
-from leyden.child_process import ChannelClosedError, ChildProcess, channel_to_parent
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-MOST_SECONDS = 3  # of processor time
-_STACK_BYTES = 2 << 20  # less than the engine's thread has
+from leyden.chat.grammars.limited import LimitError, run_limited
 
 
-class _CompilerProcess:
-    """It starts with the first grammar, and again after one that ended it."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._child: ChildProcess | None = None
-        atexit.register(self._stop)
-
-    def compile_error(self, grammar: str) -> str | None:
-        with self._lock:
-            child = self._running_child()
-            try:
-                child.channel.send(grammar)
-                error: str = child.channel.receive()
-            except ChannelClosedError:
-                if child.wait() == -signal.SIGPROF:
-                    return f"it takes over {MOST_SECONDS} seconds to compile"
-                return "it is nested too deeply"
-            except BaseException:
-                self._stop()  # after Ctrl-C, its answer would be taken for the next grammar's
-                raise
-            return error or None
-
-    def _running_child(self) -> ChildProcess:
-        if not (self._child and self._child.running):
-            self._stop()
-            self._child = ChildProcess(__name__, quiet=True)
-        return self._child
-
-    def _stop(self) -> None:
-        if self._child:
-            self._child.close()
-            self._child = None
-
-
-_compiler = _CompilerProcess()
+def bundle(lark: str, **named: str) -> str:
+    """A grammar as llguidance takes it, with those that it refers to as @NAME."""
+    others = [{"name": name, "lark_grammar": text} for name, text in named.items()]
+    return json.dumps({"grammars": [{"lark_grammar": lark}, *others]})
 
 
 @lru_cache(32)  # an agent sends the same one every turn
 def compile_error(grammar: str) -> str | None:
     """Why a grammar does not compile, or admits no text at all."""
-    return _compiler.compile_error(grammar)
+    try:
+        return run_limited(unlimited_compile_error, grammar)
+    except LimitError as error:
+        return str(error)
 
 
-def _serve() -> None:
-    from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-
-    parent = channel_to_parent()
-    tokenizer = LLTokenizer("byte")
-    with suppress(ChannelClosedError):
-        while True:
-            grammar = parent.receive()
-            signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)  # its signal ends this process
-            matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-            matcher.compute_bitmask()
-            signal.setitimer(signal.ITIMER_PROF, 0)
-            parent.send(matcher.get_error())
+def admitted_bytes(grammar: str, text: str) -> int:
+    """How much of a text can start a reply."""
+    return run_limited(_admitted_bytes, grammar, text)
 
 
-if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    threading.stack_size(_STACK_BYTES)  # only a new thread's stack can be given a size
-    threading.Thread(target=_serve).start()
+def unlimited_compile_error(grammar: str) -> str | None:
+    """Only for work that `run_limited` runs."""
+    matcher = _matcher(grammar)
+    matcher.compute_bitmask()
+    return matcher.get_error() or None
+
+
+def _admitted_bytes(grammar: str, text: str) -> int:
+    return _matcher(grammar).validate_tokens(list(text.encode()))
+
+
+@cache
+def _bytes_as_tokens() -> LLTokenizer:
+    return LLTokenizer("byte")
+
+
+def _matcher(grammar: str) -> LLMatcher:
+    return LLMatcher(_bytes_as_tokens(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))

@@ -5,23 +5,35 @@ from collections.abc import Iterator
 from itertools import chain, count, product
 from typing import Any, TypeAlias
 
-from leyden.chat.grammars.structure import CALL_SPACING, FORMATS, UnenforceableError, json_rule, literal, regex
+from leyden.chat.grammars.formats import FORMATS
+from leyden.chat.grammars.patterns import outermost_alternatives
+from leyden.chat.grammars.structure import CALL_SPACING, UnenforceableError, json_rule, literal, regex
 from leyden.chat.parsing.arguments import PYTHON_WORDS
-from leyden.chat.schemas import resolve, rewritten, type_of
+from leyden.chat.schemas import listed_values, possible_types, resolve, rewritten, type_of
+
+
+def _text_without(tag: str) -> str:
+    """A pattern without a complement: with one, llguidance runs out of fuel beside any long maxLength."""
+    rest = tag.removeprefix("<")
+    begun = "<(?:" + "|".join(rest[:length] for length in range(1, len(rest))) + ")?"
+    broken_off = "<(?:" + "|".join(f"{rest[:at]}[^<{rest[at]}]" for at in range(len(rest))) + ")"
+    return f"(?:[^<]|(?:{begun})*{broken_off})*(?:{begun})*"
+
 
 # A bare value ends at the first tag at which the reader could end it.
-SHARED_RULES = r"""
-NO_TAG: TEXT & ~(TEXT "</parameter>" TEXT)
+SHARED_RULES = (
+    f"NO_TAG: {regex(_text_without('</parameter>'))}"
+    + r"""
 any_text[lazy]: "\n</parameter>" | "\n" TEXT ("\n</parameter>" | "</parameter>\n")
 any_value: any_text "\n"?
 any_parameters: ("<parameter=" /[^<>\s]{1,256}/ ">" any_value)*
 """
+)
 _CLOSE = r'"\n</parameter>\n"'
 _MOST_UNORDERED = 64  # the bits in a rule's parameter
 _MOST_BRANCHES = 512
 _MOST_CHARACTERS = 4 << 20
 _OTHER_TYPES = ["object", "array", "number", "boolean", "null"]
-_UNENFORCEABLE = ("not", "if", "dependentRequired", "dependentSchemas", "dependencies", "propertyNames")
 
 _Branch: TypeAlias = list[dict[str, Any]]  # plain schemas that must all hold
 
@@ -35,8 +47,6 @@ def _branches(schema: Any, root: Any, depth: int = 0, visits: Iterator[int] | No
         return [[]] if schema else []  # one branch that asks nothing, or none
     if not isinstance(schema, dict) or depth > 32:
         raise UnenforceableError("a schema is not an object, or a $ref leads nowhere or in a circle")
-    if keyword := next((key for key in _UNENFORCEABLE if key in schema), None):
-        raise UnenforceableError(f"the keyword {keyword} is not supported")
     if not all(isinstance(schema.get(key, []), list) for key in ("allOf", "anyOf", "oneOf", "enum", "required")):
         raise UnenforceableError("allOf, anyOf, oneOf, enum and required must be lists")
     referred = [resolve(schema["$ref"], root)] if "$ref" in schema else []
@@ -52,28 +62,11 @@ def _branches(schema: Any, root: Any, depth: int = 0, visits: Iterator[int] | No
     return branches
 
 
-def _types(branch: _Branch) -> set[str]:
-    types = {"string", "integer", *_OTHER_TYPES}
-    for node in branch:
-        if "type" in node:
-            declared = set(map(str, node["type"] if isinstance(node["type"], list) else [node["type"]]))
-            if "number" in declared:
-                declared.add("integer")
-            types &= declared
-        if (values := _listed(node)) is not None:
-            types &= set(map(type_of, values))
-    return types
-
-
-def _listed(node: dict[str, Any]) -> list[Any] | None:
-    return [node["const"]] if "const" in node else node.get("enum")
-
-
 def _string_terminal(branch: _Branch) -> str:
     """Empty for any text."""
     limits = []
     for node in branch:
-        if (values := _listed(node)) is not None:
+        if (values := listed_values(node)) is not None:
             limits.append(" | ".join(literal(value) for value in values if isinstance(value, str)))
         if "pattern" in node:
             limits.append(_containing(str(node["pattern"])))
@@ -90,7 +83,7 @@ def _string_terminal(branch: _Branch) -> str:
 def _containing(pattern: str) -> str:
     """A schema's pattern may match anywhere, unless it is anchored. Each outermost alternative has its own anchors."""
     terminals = []
-    for atoms in _outermost_alternatives(pattern):
+    for atoms in outermost_alternatives(pattern):
         before, after = "TEXT ", " TEXT"
         if atoms[:1] == ["^"]:
             before = ""
@@ -100,29 +93,6 @@ def _containing(pattern: str) -> str:
             atoms.pop()
         terminals.append(before + regex("".join(atoms)) + after)
     return " | ".join(terminals)
-
-
-def _outermost_alternatives(pattern: str) -> list[list[str]]:
-    """A pattern cut at each | outside groups and classes. An atom is a character, or a backslash with the next one."""
-    alternatives: list[list[str]] = [[]]
-    depth = 0
-    in_class = False
-    characters = iter(pattern)
-    for character in characters:
-        atom = character + next(characters, "") if character == "\\" else character
-        if in_class:
-            in_class = atom != "]"
-        elif atom == "[":
-            in_class = True
-        elif atom == "(":
-            depth += 1
-        elif atom == ")":
-            depth -= 1
-        elif atom == "|" and depth == 0:
-            alternatives.append([])
-            continue
-        alternatives[-1].append(atom)
-    return alternatives
 
 
 def _without_strings(schema: Any, root: Any) -> dict[str, Any]:
@@ -142,16 +112,16 @@ def _without_strings(schema: Any, root: Any) -> dict[str, Any]:
 
 
 def _admits(branch: _Branch, value: bool | None) -> bool:
-    if type_of(value) not in _types(branch):
+    if type_of(value) not in possible_types(branch):
         return False
     # By identity, since 1 == True.
-    return all(any(item is value for item in listed) for listed in map(_listed, branch) if listed)
+    return all(any(item is value for item in listed) for listed in map(listed_values, branch) if listed)
 
 
 def _value(name: str, schema: Any, root: Any) -> list[str]:
     """Rules for all that follows a parameter's opening tag."""
     branches = _branches(schema, root)
-    bare = [_string_terminal(branch) for branch in branches if "string" in _types(branch)]
+    bare = [_string_terminal(branch) for branch in branches if "string" in possible_types(branch)]
     if "" in bare:  # any text is right, as a string if as nothing else
         return [f"{name}: any_value"]
     for word, spelling in PYTHON_WORDS.items():
@@ -161,7 +131,7 @@ def _value(name: str, schema: Any, root: Any) -> list[str]:
     if bare:
         rules.append(f"{name.upper()}: (({' | '.join(bare)}) & NO_TAG) {_CLOSE}")
         options.append(name.upper())
-    if any(_types(branch) - {"string"} for branch in branches):
+    if any(possible_types(branch) - {"string"} for branch in branches):
         rules.append(f"{name}_json: {json_rule(_without_strings(schema, root), **CALL_SPACING)}")
         options.append(f"{name}_json {_CLOSE}")
     if not options:
@@ -176,8 +146,8 @@ def _parameters(name: str, branch: _Branch, root: Any) -> list[str]:
         raise UnenforceableError("properties must be an object")
     required = [str(key) for node in branch for key in node.get("required", [])]
     keys = list(dict.fromkeys(chain(*declared, required)))
-    takes_others = all(node.get("additionalProperties", True) in (True, {}) for node in branch)
-    if not declared and not keys and takes_others:
+    is_closed = any(node.get("additionalProperties") is False and "patternProperties" not in node for node in branch)
+    if not declared and not keys and not is_closed:
         return [f"{name}: any_parameters"]
 
     value_rules = []
@@ -186,10 +156,12 @@ def _parameters(name: str, branch: _Branch, root: Any) -> list[str]:
         if not key or key != key.strip() or ">" in key or "\n" in key:
             raise UnenforceableError(f"the parameter's name {key[:40]!r} cannot be written in a call")
         schemas = [node.get("properties", {}).get(key, node.get("additionalProperties", True)) for node in branch]
+        if key not in required and not any(map(possible_types, _branches({"allOf": schemas}, root))):
+            continue  # no value fits, so it is never written
         value_rules += _value(f"{name}_{n}", {"allOf": schemas}, root)
         _check_length(value_rules)
         parameters[key] = f'"<parameter=" {literal(key + ">")} {name}_{n}'
-    arrange = _in_any_order if 0 < len(keys) <= _MOST_UNORDERED else _in_order
+    arrange = _in_any_order if 0 < len(parameters) <= _MOST_UNORDERED else _in_order
     return arrange(name, parameters, set(required)) + value_rules
 
 
@@ -210,7 +182,7 @@ def _in_any_order(name: str, parameters: dict[str, str], required: set[str]) -> 
 
 def tool_rules(name: str, parameters: Any) -> list[str]:
     """The rule `name` matches the parameters of a call that fits the schema."""
-    branches = [branch for branch in _branches(parameters, parameters) if "object" in _types(branch)]
+    branches = [branch for branch in _branches(parameters, parameters) if "object" in possible_types(branch)]
     if not branches:
         raise UnenforceableError("its parameters are not an object")
     rules = [f"{name}: " + " | ".join(f"{name}_{n}" for n in range(len(branches)))]

@@ -1,4 +1,4 @@
-"""Finds the tool calls in an answer as it is written. What stands inside <tool_call> is left to each form's reader."""
+"""Finds the tool calls in an answer as it is written. How a call begins and goes on is left to each form's reader."""
 
 import json
 import re
@@ -65,7 +65,7 @@ class CallReader(ABC):
         return events
 
     @abstractmethod
-    def _opening(self, ended: str | None) -> re.Match[str] | None:
+    def _opening(self) -> re.Match[str] | None:
         """The first start of a call in the held text."""
 
     @abstractmethod
@@ -84,7 +84,7 @@ class CallReader(ABC):
         if not self._tools:
             self._say(len(held))
             return False
-        opening = self._opening(ended)
+        opening = self._opening()
         found = opening or self._OPENING_SO_FAR.search(held)
         assert found  # at the very end, if nowhere else
         cut_off_call = ended == "length" and found[0].startswith(CALL)
@@ -111,8 +111,14 @@ class CallReader(ABC):
         self._call.written.append(taken)
         return taken
 
+    def _declared(self, name: str) -> str | None:
+        """The tool that the model means, which may differ in the spaces around its name."""
+        if name in self._tools:
+            return name
+        return next((tool for tool in self._tools if tool.strip() == name.strip()), None)
+
     def _send_name(self, name: str) -> None:
-        self._call.start = CallStart(f"call_{uuid.uuid4().hex[:24]}", name)
+        self._call.start = CallStart(f"call_{uuid.uuid4().hex[:24]}", self._declared(name) or name.strip())
         self._events.append(self._call.start)
 
     def _send_key(self, key: str) -> None:

@@ -8,14 +8,14 @@ by recursive descent. Each step yields while it waits for text, and raises Value
 import json
 import re
 from collections.abc import Callable, Generator
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 from pydantic_core import from_json
 
 from leyden.chat.parsing.calls import CALL, CALL_END, CallReader, beginnings
 
 T = TypeVar("T")
-_Step: TypeAlias = Generator[None, None, T]
+Step: TypeAlias = Generator[None, None, T]
 
 _OPENING = re.compile(r"<tool_call>\s*(?=\{)")
 # Whole characters: half of a surrogate pair is none. A raw newline is a slip that is let pass.
@@ -33,10 +33,11 @@ def _loaded(text: str) -> Any:
 
 class JsonReader(CallReader):
     _OPENING_SO_FAR = beginnings((CALL, r"\s*"))
-    _steps: _Step[None]
+    _FIELDS: ClassVar[dict[str, str]] = {"name": "name", "arguments": "arguments"}  # by their spellings
+    _steps: Step[None]
     _turn_ended = False
 
-    def _opening(self, ended: str | None) -> re.Match[str] | None:
+    def _opening(self) -> re.Match[str] | None:
         return _OPENING.search(self._held)
 
     def _open(self, opening: re.Match[str]) -> None:
@@ -52,15 +53,18 @@ class JsonReader(CallReader):
             self._give_up()
         return not self._call.written
 
-    def _read(self) -> _Step[None]:
+    def _read(self) -> Step[None]:
         """Arguments that come before the name, or inside a string, are sent at the end."""
         fields: dict[str, Any] = {}
 
-        def field(key: str) -> _Step[None]:
-            if key in fields or key not in ("name", "arguments"):
+        def field(key: str) -> Step[None]:
+            key = self._FIELDS.get(key, "")
+            if key in fields or not key:
                 raise ValueError
             fields[key] = {}
-            if key == "name":
+            if key == "type":
+                yield from self._expect('"function"')
+            elif key == "name":
                 self._send_name((yield from self._string()))
             elif (yield from self._peek()) == "{" and self._call.start:
                 yield from self._object(self._argument)
@@ -79,14 +83,14 @@ class JsonReader(CallReader):
             text = json.dumps(value, ensure_ascii=False)
             self._send(text, value if isinstance(value, str) else text)
 
-    def _closing_tag(self) -> _Step[None]:
+    def _closing_tag(self) -> Step[None]:
         while not self._held.strip():
             if self._turn_ended:  # a model that ends its turn may have left it out
                 return
             yield
         yield from self._expect(CALL_END)
 
-    def _argument(self, key: str) -> _Step[None]:
+    def _argument(self, key: str) -> Step[None]:
         self._send_key(key)
         if (yield from self._peek()) == '"':
             yield from self._string(streamed=True)
@@ -94,7 +98,7 @@ class JsonReader(CallReader):
             text = yield from self._value()
             self._send(json.dumps(_loaded(text), ensure_ascii=False), text)
 
-    def _object(self, read_value: Callable[[str], _Step[None]]) -> _Step[None]:
+    def _object(self, read_value: Callable[[str], Step[None]]) -> Step[None]:
         yield from self._expect("{")
         separator = ""
         while (yield from self._peek()) != "}":
@@ -105,7 +109,7 @@ class JsonReader(CallReader):
             separator = ","
         self._take(1)
 
-    def _value(self) -> _Step[str]:
+    def _value(self) -> Step[str]:
         """The text up to the comma or the brace that follows a value. It may not be valid."""
         pieces = []
         depth = 0
@@ -123,7 +127,7 @@ class JsonReader(CallReader):
                     depth -= 1
                 pieces.append(self._take(1))
 
-    def _string(self, streamed: bool = False) -> _Step[str]:
+    def _string(self, streamed: bool = False) -> Step[str]:
         yield from self._expect('"')
         pieces = []
         while True:
@@ -140,7 +144,7 @@ class JsonReader(CallReader):
                 raise ValueError
             yield
 
-    def _expect(self, text: str) -> _Step[None]:
+    def _expect(self, text: str) -> Step[None]:
         yield from self._peek()
         while not self._held.startswith(text):
             if not text.startswith(self._held):
@@ -148,7 +152,7 @@ class JsonReader(CallReader):
             yield
         self._take(len(text))
 
-    def _peek(self) -> _Step[str]:
+    def _peek(self) -> Step[str]:
         """The next character after any whitespace."""
         while not (rest := self._held.lstrip()):
             yield

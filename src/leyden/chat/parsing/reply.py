@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from leyden.chat.conversation import Message
+from leyden.chat.grammars.validation import StrictValue
+from leyden.chat.messages import Message
 from leyden.chat.parsing.events import CallEnd, Event, Reasoning, Text
 from leyden.chat.parsing.parser import THINK_END, Parser
 from leyden.chat.parsing.stops import StopStrings
@@ -47,7 +48,7 @@ def _parser_for(prompt: Prompt, stops: StopStrings) -> Parser:
         return Parser(think_end, {}, stops, prompt.call_form.reader)
     return Parser(
         think_end,
-        conversation.callable_tools(),
+        {} if prompt.grammar and prompt.grammar.start else conversation.callable_tools(),  # it is inside an answer
         stops,
         prompt.call_form.reader,
         structured=conversation.answer is not None,
@@ -65,7 +66,7 @@ class Reply:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         conversation = prompt.conversation
         self._never_empty = bool(conversation and conversation.chat_template_kwargs.get("force_nonempty_content"))
-        self._strip_space = conversation is not None and tokenizer.marks_first_word
+        self._strip_space = bool(conversation and conversation.ending != "open") and tokenizer.marks_first_word
         self._strip_newlines = False
         self._thinking_end = prompt.thinking_end  # None once it has come
         self.deltas: list[Delta] = []
@@ -114,6 +115,20 @@ class Reply:
 
     def calls(self) -> list[dict[str, Any]]:
         return [call for delta in self.deltas for call in delta.tool_calls]
+
+    def strict_values(self) -> list[StrictValue]:
+        """Those that the last token has completed. They must be checked before it is passed on."""
+        grammar = self._prompt.grammar
+        if grammar is None:
+            return []
+        values = [
+            StrictValue(f"call to {event.name}", grammar.strict_tools[event.name], event.arguments)
+            for event in self.events
+            if isinstance(event, CallEnd) and event.name in grammar.strict_tools
+        ]
+        if grammar.strict_answer is not None and self.finish == "stop" and self.stop_reason is None:
+            values.append(StrictValue("answer", grammar.strict_answer, grammar.start + self.text()))
+        return values
 
     def message(self) -> Message:
         fields = {"content": self.text(), "reasoning_content": self.reasoning(), "tool_calls": self.calls()}

@@ -2,7 +2,8 @@
 
     <tool_call>\\n<function=NAME>\\n<parameter=KEY>\\nVALUE\\n</parameter>\\n</function>\\n</tool_call>
 
-A tag counts only in its place in that form, so a value may hold any of them.
+A tag counts only in its place in that form, so a value may hold any of them. A block that names a declared tool is a
+call without <tool_call> around it too.
 """
 
 import json
@@ -10,24 +11,27 @@ import re
 from dataclasses import dataclass
 
 from leyden.chat.parsing.arguments import allowed_types, is_string, typed
-from leyden.chat.parsing.calls import CALL, CallReader, beginnings
+from leyden.chat.parsing.calls import CALL, CALL_END, CallReader, beginnings
 
 _KEY = r"[^>\n]+"
 _GAP = r"\s*"
-_NAME = (CALL, _GAP, "<function=", _KEY, ">", _GAP)
+_NAME = ("<function=", _KEY, ">", _GAP)
 # What may follow the name or a value: the next parameter, or the end of the call.
 _NEXT = ("<parameter=", _KEY, ">")
 _LAST = ("</function>", _GAP, "</tool_call>", _GAP)
 _FOLLOWS = rf"(?=<parameter={_KEY}>|</function>\s*</tool_call>)"
-_OPENING = re.compile(rf"<tool_call>\s*<function=({_KEY})>\s*{_FOLLOWS}")
+_FOLLOWS_UNWRAPPED = rf"(?=<parameter={_KEY}>|</function>)"
+_OPENING = re.compile(rf"(?P<wrapper><tool_call>\s*)?<function=(?P<name>{_KEY})>\s*{_FOLLOWS_UNWRAPPED}")
 _PARAMETER = re.compile(rf"<parameter=({_KEY})>")
-_CLOSING = re.compile(r"</function>\s*(?:</tool_call>)?")
-# A value that starts on a line of its own must end at a line's edge.
-_FRAMED_END = re.compile(rf"(?:\n</parameter>|</parameter>\n)\s*{_FOLLOWS}")
-_INLINE_END = re.compile(rf"\n?</parameter>\s*{_FOLLOWS}")
+_CLOSING = re.compile(r"</function>\s*(?P<wrapper></tool_call>)?")
+# A value that starts on a line of its own is framed, and must end at a line's edge.
+_VALUE_ENDS = {
+    (framed, wrapped): re.compile(rf"{end}\s*{follows}")
+    for framed, end in ((True, r"(?:\n</parameter>|</parameter>\n)"), (False, r"\n?</parameter>"))
+    for wrapped, follows in ((True, _FOLLOWS), (False, _FOLLOWS_UNWRAPPED))
+}
 _END_SO_FAR = beginnings(*((r"\n?", "</parameter>", _GAP, *rest) for rest in (_NEXT, _LAST)), (r"\n?", *_LAST))
 # A model that ends its turn may have left out one closing tag.
-_FINAL_OPENING = re.compile(rf"<tool_call>\s*<function=({_KEY})>\s*(?=</function>\s*\Z)")
 _FINAL_END = re.compile(
     r"\n?(?:</parameter>\s*(?=</function>\s*(?:</tool_call>\s*)?\Z)|(?=</function>\s*</tool_call>\s*\Z))"
 )
@@ -42,17 +46,17 @@ class _Value:
 
 
 class XmlReader(CallReader):
-    _OPENING_SO_FAR = beginnings(_NAME + _NEXT, _NAME + _LAST)
+    _OPENING_SO_FAR = beginnings(*((*start, *_NAME, *rest) for start in ((CALL, _GAP), ()) for rest in (_NEXT, _LAST)))
     _value: _Value | None = None
+    _wrapped = True  # the open call began with <tool_call>
 
-    def _opening(self, ended: str | None) -> re.Match[str] | None:
-        opening = _OPENING.search(self._held)
-        if not opening and ended == "stop":
-            return _FINAL_OPENING.search(self._held)
-        return opening
+    def _opening(self) -> re.Match[str] | None:
+        openings = _OPENING.finditer(self._held)
+        return next((found for found in openings if found["wrapper"] or self._declared(found["name"])), None)
 
     def _open(self, opening: re.Match[str]) -> None:
-        self._send_name(opening[1].strip())
+        self._wrapped = bool(opening["wrapper"])
+        self._send_name(opening["name"])
 
     def _in_call(self, ended: str | None) -> bool:
         assert self._call.start
@@ -66,6 +70,9 @@ class XmlReader(CallReader):
             return True
         closing = _CLOSING.match(self._held)
         assert closing  # nothing else follows a name or a value
+        wrapper_may_follow = not closing["wrapper"] and CALL_END.startswith(self._held[closing.end() :])
+        if wrapper_may_follow and ended != "stop":
+            return False
         self._take(closing.end())
         self._end()
         return True
@@ -74,7 +81,7 @@ class XmlReader(CallReader):
         held = self._held
         if value.framed is None and held:
             value.framed = held[0] == "\n"
-        end = _FRAMED_END.search(held) if value.framed else _INLINE_END.search(held)
+        end = _VALUE_ENDS[bool(value.framed), self._wrapped].search(held)
         if not end and ended == "stop":
             end = _FINAL_END.search(held)
         found = end or _END_SO_FAR.search(held)

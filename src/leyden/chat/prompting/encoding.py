@@ -10,6 +10,7 @@ from array import array
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from leyden.chat.content import whole_characters
 from leyden.chat.prompting.piece_cache import PieceCache
 from leyden.checkpoint.tokenizer import Tokenizer
 from leyden.errors import RequestError, too_long
@@ -65,7 +66,7 @@ class Encoder:
     def as_text(self, value: Any, *, tags: bool) -> Any:
         """JSON data in which special tokens' spellings, and with `tags` those like <think>, will stay text."""
         if isinstance(value, str):
-            text = value if value.isascii() else checked(value)
+            text = whole_characters(value)
             for start in self._first_characters:  # far quicker to find than the pattern is
                 if start in text:
                     pattern = self._controls if tags else self._specials

@@ -11,7 +11,8 @@ from jinja2.parser import Parser
 from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from leyden.checkpoint.tokenizer import read_chat_template, read_named_tokens
+from leyden.checkpoint.chat_templates import DEFAULT, TOOL_USE, TemplateSource, read_chat_templates
+from leyden.checkpoint.files import read_text
 from leyden.errors import CheckpointError, RequestError
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
@@ -48,14 +49,29 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
+def chosen_templates(model: Path, choice: str | None) -> tuple[TemplateSource | None, TemplateSource | None]:
+    """For conversations without tools, and with. `choice` is the name of one of the model's, a file, or a template."""
+    named = read_chat_templates(model)
+    if choice is None:
+        default = named.get(DEFAULT) or named.get(TOOL_USE) or next(iter(named.values()), None)
+        return default, named.get(TOOL_USE, default)
+    if choice in named:
+        source = named[choice]
+    elif "{{" in choice or "{%" in choice:
+        source = TemplateSource(choice, "--chat-template")
+    else:
+        source = TemplateSource(read_text(Path(choice).expanduser()), choice)
+    return source, source
+
+
 class ChatTemplate:
-    def __init__(self, path: Path) -> None:
-        self.named_tokens = read_named_tokens(path)
+    def __init__(self, source: TemplateSource | None, named_tokens: dict[str, str]) -> None:
+        self._named_tokens = named_tokens
         self._template: jinja2.Template | None = None
         self.source: str | None = None
-        if (found := read_chat_template(path)) is None:
+        if source is None:
             return
-        self.source, file = found
+        self.source, file = source
         environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _raise_exception
@@ -72,7 +88,7 @@ class ChatTemplate:
         if self._template is None:
             raise RequestError("This model has no chat template; it can only complete text.", "messages")
         try:
-            return self._template.render({"tools": None, "documents": None} | self.named_tokens | variables)
+            return self._template.render({"tools": None, "documents": None} | self._named_tokens | variables)
         except Exception as error:  # a template is a stranger's program, and can raise anything
             reason = str(error).rstrip(".") or type(error).__name__
             raise RequestError(f"The model's chat template refused this conversation: {reason}.", "messages") from None

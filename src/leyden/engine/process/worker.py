@@ -2,12 +2,14 @@
 
 import gc
 import signal
+import threading
 from contextlib import suppress
 
 from leyden.child_process import Channel, ChannelClosedError, channel_to_parent
 from leyden.engine.engine import Engine
+from leyden.engine.process.heartbeat import Heartbeat
 from leyden.engine.process.logs import log_to_stderr
-from leyden.engine.process.messages import Cancel
+from leyden.engine.process.messages import Beat, Cancel
 from leyden.engine.types import LookAhead, Output, Request
 from leyden.errors import LeydenError
 
@@ -16,11 +18,18 @@ _IDLE_SECONDS = 0.5  # after which the engine is asked again, since a failed wri
 
 def _serve(engine: Engine, server: Channel) -> None:
     """Takes every waiting message before each step, and uses idle time to warm up."""
+    sending = threading.Lock()
+
+    def send(message: object) -> None:
+        with sending:
+            server.send(message)
 
     def report(outputs: list[Output]) -> None:
-        server.send((outputs, engine.load()))
+        send((outputs, engine.load()))
 
+    heartbeat = Heartbeat(lambda: send(Beat()))
     while True:
+        heartbeat.turns += 1
         if server.poll():
             match server.receive():
                 case Request() as request:

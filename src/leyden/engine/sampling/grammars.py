@@ -66,10 +66,14 @@ class _Compiler:
                 self._indexes[end_ids] = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=sorted(end_ids))
             return self._indexes[end_ids]
 
-    def compile(self, grammar: str, end_ids: frozenset[int]) -> LLMatcher:
+    def compile(self, grammar: str, end_ids: frozenset[int], start: str) -> LLMatcher:
         if not end_ids:
             raise RequestError("This model has no end token, with which a structured answer could finish.")
-        return LLMatcher(self.index(end_ids), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        index = self.index(end_ids)
+        matcher = LLMatcher(index, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        if start:
+            matcher.consume_tokens(index.tokenize_str(start))
+        return matcher
 
 
 class Grammars:
@@ -82,8 +86,8 @@ class Grammars:
         threads = ThreadPoolExecutor(2, "leyden-grammar")  # two, so that a slow grammar holds up no quick one
 
         @lru_cache(_KEPT_GRAMMARS)
-        def submit(grammar: str, end_ids: frozenset[int]) -> Future[LLMatcher]:
-            return threads.submit(compiler.compile, grammar, end_ids)
+        def submit(grammar: str, end_ids: frozenset[int], start: str) -> Future[LLMatcher]:
+            return threads.submit(compiler.compile, grammar, end_ids, start)
 
         self._submit = submit
 
@@ -95,10 +99,10 @@ class Grammars:
         if end_ids:
             self._compiler.index(end_ids)
 
-    def compiled(self, grammar: str, end_ids: frozenset[int]) -> Future[LLMatcher]:
-        """A matcher at the grammar's start. Replies share it, and so must copy it."""
-        future = self._submit(grammar, end_ids)
+    def compiled(self, grammar: str, end_ids: frozenset[int], start: str = "") -> Future[LLMatcher]:
+        """A matcher that has been given the text `start`. Replies share it, and so must copy it."""
+        future = self._submit(grammar, end_ids, start)
         if future.done() and future.exception():  # it may have been for want of memory
             self._submit.cache_clear()
-            future = self._submit(grammar, end_ids)
+            future = self._submit(grammar, end_ids, start)
         return future

@@ -72,8 +72,8 @@ class Sampler:
         self._top_p = setting("top_p")
         self._min_p = setting("min_p")
         self._repetition_penalty = setting("repetition_penalty")
-        self._presence_penalty = sampling.presence_penalty
-        self._frequency_penalty = sampling.frequency_penalty
+        self._presence_penalty = setting("presence_penalty")
+        self._frequency_penalty = setting("frequency_penalty")
         self._bias = np.array(list(sampling.logit_bias.items()), TOKEN_AMOUNT) if sampling.logit_bias else None
         self._prompt_ids = np.unique(np.asarray(prompt, np.int32)) if self._repetition_penalty != 1 else None
         self._written: Counter[int] = Counter()

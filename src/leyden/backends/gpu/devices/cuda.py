@@ -68,6 +68,12 @@ class CudaDevice:
         with self._errors_explained(), torch.cuda.stream(self._stream):
             yield
 
+    @property
+    def total_bytes(self) -> int:
+        with self._in_stream():
+            _, total = torch.cuda.mem_get_info(self._place)
+        return total
+
     def free_bytes(self) -> int:
         gc.collect()  # a model that was dropped and its graphs refer to one another
         with self._in_stream():

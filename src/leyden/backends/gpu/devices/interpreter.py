@@ -24,6 +24,7 @@ _PROBED_SIDE = 512
 
 class InterpreterDevice:
     model = "GPU interpreter"
+    total_bytes = _MEMORY_BYTES
 
     def __init__(self, target: Target = _WIDE_TILES) -> None:
         """With a real GPU's target it runs that GPU's very tiles, more slowly."""

@@ -15,6 +15,7 @@ BOUNDLESS = 1 << 48
 class NullDevice:
     model = arithmetic = "no device"
     waited_seconds = 0.0
+    total_bytes = BOUNDLESS
 
     def __init__(self, target: Target) -> None:
         self.target = target

@@ -1,5 +1,6 @@
 """POST /v1/chat/completions"""
 
+import json
 from collections import Counter
 from collections.abc import Sequence
 from typing import ClassVar
@@ -7,15 +8,17 @@ from typing import ClassVar
 from fastapi import Response
 from pydantic import Field
 
-from leyden.chat.conversation import MAX_MESSAGES, Message
+from leyden.chat.conversation import MAX_MESSAGES
+from leyden.chat.messages import Message
 from leyden.chat.parsing.events import Arguments, CallStart
 from leyden.chat.parsing.reply import Delta
 from leyden.engine.types import MAX_TOP_LOGPROBS
 from leyden.errors import RequestError
-from leyden.server.fields import Unsupported
+from leyden.server.fields import ReplyLimit, Unsupported
 from leyden.server.generation import Choice, Generation, Update
 from leyden.server.protocols.completions.chat_request import ConversationFields
 from leyden.server.protocols.completions.choices import ChoiceFields, ChoiceWriter
+from leyden.server.protocols.tool_kinds import CustomInput
 from leyden.server.served_model import ServedModel, new_id
 from leyden.server.transport import Json
 
@@ -29,10 +32,9 @@ class ChatFields(ChoiceFields, ConversationFields):
 
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_tokens: int | None = None
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: ReplyLimit | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    include_reasoning: bool = True
 
 
 class _Writer(ChoiceWriter):
@@ -41,6 +43,8 @@ class _Writer(ChoiceWriter):
         self._fields = fields
         self._served = generation.served
         self._calls_begun: Counter[int] = Counter()  # by the choice's index
+        self._custom_names = {tool.name for tool in fields.custom_tools.values()}
+        self._custom_inputs: dict[int, CustomInput | None] = {}  # of each choice's open call
 
     def opening(self) -> list[Json]:
         events = []
@@ -59,7 +63,7 @@ class _Writer(ChoiceWriter):
 
     def answer(self, choice: Choice) -> Json:
         reply = choice.reply
-        calls = reply.calls()
+        calls = [self._whole_call(call) for call in reply.calls()]
         message: Json = {"role": "assistant", "content": reply.text()}
         if calls and not message["content"]:
             message["content"] = None
@@ -74,24 +78,36 @@ class _Writer(ChoiceWriter):
             return {}
         return {"prompt_token_ids": list(self.generation.choices[0].prompt.ids)}
 
+    def _whole_call(self, call: Json) -> Json:
+        function = call["function"]
+        if function["name"] not in self._custom_names:
+            return call
+        value = next(iter(json.loads(function["arguments"]).values()), "")
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        return {"id": call["id"], "type": "custom", "custom": {"name": function["name"], "input": text}}
+
     def _call_pieces(self, update: Update) -> list[Json]:
         """One for each call that the update begins or goes on with."""
+        choice = update.choice.index
         pieces: list[Json] = []
         for event in update.events:
-            begun = self._calls_begun[update.choice.index]
             if isinstance(event, CallStart):
-                function = {"name": event.name, "arguments": ""}
-                pieces.append({"index": begun, "id": event.id, "type": "function", "function": function})
-                self._calls_begun[update.choice.index] += 1
+                self._custom_inputs[choice] = CustomInput() if event.name in self._custom_names else None
+            custom = self._custom_inputs.get(choice)
+            kind, field = ("custom", "input") if custom else ("function", "arguments")
+            begun = self._calls_begun[choice]
+            if isinstance(event, CallStart):
+                pieces.append({"index": begun, "id": event.id, "type": kind, kind: {"name": event.name, field: ""}})
+                self._calls_begun[choice] += 1
             elif isinstance(event, Arguments):
                 if not pieces:
-                    pieces.append({"index": begun - 1, "function": {"arguments": ""}})
-                pieces[-1]["function"]["arguments"] += event.json
+                    pieces.append({"index": begun - 1, kind: {field: ""}})
+                pieces[-1][kind][field] += custom.piece(event) if custom else event.json
         return pieces
 
     def _extras(self, reasoning: str, calls: list[Json]) -> Json:
         """Clients read the reasoning under one name or the other."""
-        reasoning = reasoning if self._fields.include_reasoning else ""
+        reasoning = reasoning if self._fields.shows_thinking else ""
         fields = {"reasoning_content": reasoning, "reasoning": reasoning, "tool_calls": calls}
         return {name: value for name, value in fields.items() if value}
 
@@ -116,9 +132,8 @@ def chat(served: ServedModel, fields: ChatFields) -> Response:
     sampling = fields.sampling(
         fields.max_completion_tokens or fields.max_tokens,
         fields.top_logprobs if fields.logprobs else None,
-        fields.budget(fields.reasoning_effort),
+        fields.thinking_budget(),
     )
-    conversation = fields.conversation(fields.structure(fields.response_format, "response_format"))
-    prompt = served.prompt(conversation, fields.cache_salt)
+    prompt = served.prompt(fields.conversation(fields.structure()), fields.scope)
     generation = Generation(served, fields, [prompt], sampling, new_id("chatcmpl-"))
     return generation.response(_Writer(generation, fields))

@@ -8,7 +8,7 @@ from leyden.errors import LeydenError
 from leyden.server.errors import Fault
 from leyden.server.fields import GenerationFields, Part
 from leyden.server.generation import Choice, Generation, Update
-from leyden.server.protocols.formats import Format, StructureFields
+from leyden.server.protocols.formats import StructureFields
 from leyden.server.transport import Json
 
 
@@ -20,7 +20,6 @@ class StreamOptions(Part):
 class ChoiceFields(GenerationFields, StructureFields):
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
-    response_format: Format | None = None
 
 
 class ChoiceWriter(ABC):

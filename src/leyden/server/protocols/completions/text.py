@@ -121,8 +121,8 @@ def complete(served: ServedModel, fields: CompletionFields) -> Response:
         raise RequestError(f"The prompts times n are more than the limit of {MAX_REPLIES} replies.", "n")
     only_echo = fields.echo and fields.reply_limit == 0  # the engine draws at least one token
     sampling = fields.sampling(1 if only_echo else fields.reply_limit, fields.logprobs)
-    answer = fields.structure(fields.response_format, "response_format")
-    salt = served.salt(fields.cache_salt)
+    answer = fields.structure()
+    salt = fields.scope
     most_tokens = served.engine.info.max_model_len - 1
     prompts = [served.prompter.raw(raw, fields.add_special_tokens, salt, answer, most_tokens) for raw in fields.prompt]
     scored = fields.echo and fields.logprobs is not None

@@ -7,8 +7,9 @@ from fastapi import Response
 from leyden.chat.parsing.events import Arguments, CallEnd, CallStart, Event, Reasoning, Text
 from leyden.errors import LeydenError
 from leyden.server.errors import Fault
-from leyden.server.generation import Generation, Update
-from leyden.server.protocols.messages.request import MessageFields, signature
+from leyden.server.generation import Generation, Update, warnings_field
+from leyden.server.protocols.messages.request import MessageFields
+from leyden.server.protocols.thinking import packed
 from leyden.server.served_model import ServedModel, new_id
 from leyden.server.transport import Json, json_response
 
@@ -28,7 +29,7 @@ class _Writer:
     def __init__(self, generation: Generation, fields: MessageFields) -> None:
         self._generation = generation
         self._choice = generation.choices[0]
-        self._hide_thinking = fields.thinking is not None and fields.thinking.display == "omitted"
+        self._hide_thinking = not fields.shows_thinking
         self._started = False
         self._content: list[Json] = []  # the blocks that are complete
         self._index = -1  # of the last block that has begun
@@ -132,7 +133,7 @@ class _Writer:
         events = []
         if self._open is _THINKING:
             shown, hidden = ("", text) if self._hide_thinking else (text, "")
-            signed = {"signature": signature(hidden)}
+            signed = {"signature": packed(hidden)}  # clients want one, and send it back
             self._content.append(_THINKING | {"thinking": shown} | signed)
             events.append(self._delta({"type": "signature_delta"} | signed))
         elif self._open is _TEXT:
@@ -146,11 +147,13 @@ class _Writer:
 
 def create_message(served: ServedModel, fields: MessageFields) -> Response:
     sampling = fields.sampling(fields.max_tokens, budget=fields.thinking_budget())
-    prompt = served.prompt(fields.conversation(), fields.cache_salt)
+    prompt = served.prompt(fields.conversation(), fields.scope)
     generation = Generation(served, fields, [prompt], sampling, new_id("msg_"))
     return generation.response(_Writer(generation, fields))
 
 
 def count_tokens(served: ServedModel, fields: MessageFields) -> Response:
-    prompt = served.prompter.chat(fields.conversation(), served.salt(fields.cache_salt))
-    return json_response({"input_tokens": len(prompt.ids)})
+    prompt = served.prompter.chat(fields.conversation(), fields.scope)
+    return json_response(
+        {"input_tokens": len(prompt.ids)} | warnings_field([*fields.text_warnings(), *prompt.warnings])
+    )

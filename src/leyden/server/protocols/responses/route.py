@@ -1,4 +1,4 @@
-"""POST /v1/responses. Nothing is stored: a client sends its whole history."""
+"""POST /v1/responses"""
 
 import itertools
 import time
@@ -9,7 +9,11 @@ from leyden.chat.parsing.events import Arguments, CallEnd, CallStart, Event, Rea
 from leyden.errors import LeydenError
 from leyden.server.errors import Fault
 from leyden.server.generation import Generation, Update
+from leyden.server.protocols.responses.history import History
 from leyden.server.protocols.responses.request import ResponseFields
+from leyden.server.protocols.responses.tools import Toolbox
+from leyden.server.protocols.thinking import packed
+from leyden.server.protocols.tool_kinds import CustomInput
 from leyden.server.served_model import ServedModel, new_id
 from leyden.server.transport import Json
 
@@ -20,21 +24,27 @@ _WRITTEN = {
     "function_call": ("function_call_arguments", "arguments"),
     "custom_tool_call": ("custom_tool_call_input", "input"),
 }
+_ECHOED = {
+    "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id", "store",
+    "temperature", "top_p", "truncation",
+}  # fmt: skip
 
 
 class _Writer:
     named_events = True
 
-    def __init__(self, generation: Generation, fields: ResponseFields) -> None:
+    def __init__(self, generation: Generation, fields: ResponseFields, history: History, toolbox: Toolbox) -> None:
         self._generation = generation
         self._fields = fields
+        self._history = history
+        self._toolbox = toolbox
         self._sequence_numbers = itertools.count()
         self._created = int(time.time())
         self._output: list[Json] = []  # the items that are done
         self._begun = 0  # items, with any call that never ended
         self._open: Json | None = None  # the item that is being written, as it began
         self._pieces: list[str] = []  # of its text
-        self._input_key: str | None = None  # a custom tool's input is its call's first parameter
+        self._custom_input = CustomInput()
 
     def opening(self) -> list[Json]:
         return [self._event("created", response=self._response("in_progress")), *self.keep_alive()]
@@ -60,6 +70,7 @@ class _Writer:
         return [self._event("failed", response=self._response("failed") | {"error": reason})]
 
     def whole(self) -> Json:
+        self._history.keep_response(self._generation.id, self._output)
         usage = self._generation.usage()
         cut = self._generation.choices[0].reply.finish == "length"
         counts = {
@@ -73,10 +84,9 @@ class _Writer:
         return self._response("incomplete" if cut else "completed") | ending | self._generation.account()
 
     def _response(self, status: str) -> Json:
-        settings = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature", "top_p"}
         choice = self._fields.tool_choice
         tools = [tool for tool in self._fields.tools if tool.type in ("function", "custom", "namespace")]
-        return self._fields.model_dump(include=settings) | {
+        return self._fields.model_dump(include=_ECHOED) | {
             "id": self._generation.id,
             "object": "response",
             "created_at": self._created,
@@ -85,13 +95,12 @@ class _Writer:
             "output": list(self._output),
             "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_unset=True),
             "tools": [tool.model_dump(exclude_unset=True) for tool in tools],
-            "store": False,
             **dict.fromkeys(("error", "incomplete_details", "usage")),
         }
 
     def _write(self, event: Event) -> list[Json]:
         match event:
-            case Reasoning(text) if self._fields.include_reasoning:
+            case Reasoning(text) if self._fields.shows_thinking:
                 return self._enter({"type": "reasoning", "summary": [], "content": []}, "rs_") + self._add(text)
             case Text(text):
                 return self._enter({"type": "message", "role": "assistant", "content": []}, "msg_") + self._add(text)
@@ -104,8 +113,8 @@ class _Writer:
         return []
 
     def _enter_call(self, id: str, shown_name: str) -> list[Json]:
-        self._input_key = None
-        offered = self._fields.offered.get(shown_name)
+        self._custom_input = CustomInput()
+        offered = self._toolbox.offered.get(shown_name)
         call: Json = {"type": "function_call", "call_id": id, "name": offered.tool.name if offered else shown_name}
         if offered and offered.namespace:
             call["namespace"] = offered.namespace
@@ -117,8 +126,7 @@ class _Writer:
         assert self._open
         if self._open["type"] != "custom_tool_call":
             return self._add(arguments.json)
-        self._input_key = self._input_key or arguments.key
-        return self._add(arguments.text) if arguments.key == self._input_key else []
+        return self._add(self._custom_input.piece(arguments))
 
     def _enter(self, item: Json, prefix: str) -> list[Json]:
         if self._open and self._open["type"] == item["type"]:
@@ -155,7 +163,10 @@ class _Writer:
             events.append(self._about("content_part.done", part=self._part(text)))
         else:
             item[field] = text
+        if item["type"] == "reasoning" and "reasoning.encrypted_content" in self._fields.include:
+            item["encrypted_content"] = packed(text)
         self._output.append(item)
+        self._history.keep_item(item)
         self._open = None
         return [*events, self._event("output_item.done", output_index=self._begun - 1, item=item)]
 
@@ -183,7 +194,9 @@ class _Writer:
 
 
 def respond(served: ServedModel, fields: ResponseFields) -> Response:
-    sampling = fields.sampling(fields.max_output_tokens, budget=fields.budget(fields.reasoning.effort))
-    prompt = served.prompt(fields.conversation(), fields.cache_salt)
+    sampling = fields.sampling(fields.max_output_tokens, budget=fields.thinking_budget())
+    history = History(served.responses, fields)
+    toolbox = fields.toolbox(history.items)
+    prompt = served.prompt(fields.conversation(history.items, toolbox, history.warnings), fields.scope)
     generation = Generation(served, fields, [prompt], sampling, new_id("resp_"))
-    return generation.response(_Writer(generation, fields))
+    return generation.response(_Writer(generation, fields, history, toolbox))

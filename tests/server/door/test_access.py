@@ -6,17 +6,18 @@ import tomllib
 import pytest
 
 from leyden.errors import LeydenError
-from leyden.keys import read_or_create_key
+from leyden.keys import read_keys, read_or_create_key
 from tests.running import leyden, server
 
 PAGE = "https://page.example"
+PATTERNS = ["--allow-origin", "vscode-webview://*", "--allow-origin", "https://*.team.example"]
 
 
 @pytest.fixture(scope="module")
 def guarded(hybrid, tmp_path_factory):
     folder = tmp_path_factory.mktemp("guarded")
     file = folder / "it's new" / "key"
-    with server(hybrid, folder / "log", "--api-key-file", file, "--allow-origin", PAGE) as api:
+    with server(hybrid, folder / "log", "--api-key-file", file, "--allow-origin", PAGE, *PATTERNS) as api:
         api.file, api.key = file, file.read_text().strip()
         yield api
     assert api.key not in api.log.read_text()
@@ -43,16 +44,66 @@ def test_a_new_key_is_private_and_guards_every_route_but_health(guarded):
         ({"Origin": "https://other.example"}, 403),
         ({"Origin": "http://localhost:3000"}, 403),
         ({"Origin": "null"}, 403),
-        ({"Host": "other.example"}, 403),
-        ({"Host": "other.example", "Origin": "http://other.example"}, 403),
+        ({"Origin": "https://team.example.other.example"}, 403),
+        ({"Origin": "https://otherteam.example"}, 403),
+        ({"Host": "other.example", "x-api-key": "wrong"}, 403),
+        ({"Host": "other.example", "Origin": "http://other.example", "x-api-key": "wrong"}, 403),
+        ({"Host": "host.docker.internal:8000"}, 200),
+        ({"Origin": "vscode-webview://1a2b"}, 200),
+        ({"Origin": "https://a.team.example"}, 200),
         ({"Host": "localhost:1"}, 200),
         ({"Origin": PAGE}, 200),
     ],
 )
 def test_only_a_named_web_page_can_drive_the_server(guarded, headers, status):
-    response = guarded.http.post("/v1/completions", json={"prompt": "a"}, headers=headers | {"x-api-key": guarded.key})
+    response = guarded.http.post("/v1/completions", json={"prompt": "a"}, headers={"x-api-key": guarded.key} | headers)
     assert response.status_code == status
-    assert response.headers.get("access-control-allow-origin") == (PAGE if PAGE in headers.values() else None)
+    assert response.headers.get("access-control-allow-origin") == (headers.get("Origin") if status == 200 else None)
+
+
+def test_without_keys_no_key_opens_another_host(api):
+    assert api.http.get("/v1/models", headers={"Host": "other.example", "x-api-key": "any"}).status_code == 403
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_named_keys_are_read_as_editors_save_them(tmp_path, encoding):
+    file = tmp_path / "keys"
+    file.write_bytes("# The team\r\nfirst==\r\n\r\nAna Lúcia: a:1 \r\nci-2 = b=\r\n".encode(encoding))
+    assert read_keys(file) == {"": "first==", "Ana Lúcia": "a:1", "ci-2": "b="}
+
+
+@pytest.mark.parametrize("text", ["# none", "a:x1\nb:x2", "a x1", "a: x1\na: x2", "a: x1\nb: x1", "a: x1\nb:"])
+def test_an_ambiguous_key_file_is_refused_without_being_quoted(tmp_path, text):
+    (tmp_path / "keys").write_text(text)
+    with pytest.raises(LeydenError, match="NAME: KEY") as caught:
+        read_keys(tmp_path / "keys")
+    assert "x1" not in str(caught.value).replace(str(tmp_path), "")
+
+
+def test_each_named_key_is_a_scope_and_refusals_are_logged_without_keys_or_text(hybrid, tmp_path):
+    (tmp_path / "keys").write_text("ana: secret-1\nbo: secret-2\n")
+    with server(hybrid, tmp_path / "log", "--api-key-file", tmp_path / "keys") as api:
+
+        def post(key, **body):
+            body = {"input": "word " * 50, "max_output_tokens": 1} | body
+            return api.http.post("/v1/responses", json=body, headers={"x-api-key": key})
+
+        first, other, again = (post(key).json() for key in ("secret-1", "secret-2", "secret-1"))
+        assert [answer["timings"]["cached_tokens"] > 0 for answer in (first, other, again)] == [False, False, True]
+        assert [post(key, previous_response_id=first["id"]).status_code for key in ("secret-1", "secret-2")] == [
+            200,
+            400,
+        ]
+        assert post("secret-3").status_code == 401
+        assert post("secret-2", model="private words").status_code == 404
+        assert post("secret-2", logit_bias={"private words": 1}).status_code == 400
+        assert api.http.get("/secret-1/private", headers={"x-api-key": "secret-1"}).status_code == 404
+    log = api.log.read_text()
+    assert re.search("/v1/responses with 401.*key is missing or wrong", log)
+    assert "/v1/responses with 400, from 127.0.0.1 with the key bo: logit_bias\n" in log
+    assert not re.search("secret|private|word", log)
+    refused = leyden("connect", "openai", "--url", api.url, "--api-key-file", tmp_path / "keys")
+    assert (refused.returncode, refused.stdout) == (1, "")  # its lines would hand the client every key
 
 
 def test_a_preflight_needs_no_key(guarded):

@@ -1,0 +1,1 @@
+"""The router that `leyden up` puts in front of several servers."""
