@@ -62,8 +62,11 @@ def read_content(given: object) -> Content:
     """A text, a part, or a list of either. Any other value, such as a tool's result in JSON, is shown as JSON."""
     if isinstance(given, Content):
         return given
-    if given is None or isinstance(given, str):
-        return Content(whole_characters(given or ""))
+    if given is None:
+        return Content()
+    if isinstance(given, str):
+        whole = whole_characters(given)
+        return Content(whole, omissions=[] if whole == given else [Omission("half of a character is read as U+FFFD")])
     if isinstance(given, list) and all(isinstance(part, str) or _is_part(part) for part in given):
         return Content.joined(map(read_content, given))
     if isinstance(given, dict) and _is_part(given):

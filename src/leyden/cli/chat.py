@@ -28,6 +28,9 @@ def _show(text: str, stream: TextIO) -> None:
 
 
 def _answer(llm: LLM, messages: list[dict[str, str]], sampling: Sampling) -> dict[str, str]:
+    from leyden.chat.prompting.encoding import checked
+
+    checked(messages[-1]["content"])  # bytes in another encoding are the user's to put right, and not a cut emoji
     start = time.perf_counter()
     times = []  # of each token
     reasoning = content = ""

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from http import HTTPStatus
 from typing import Self
 
 from fastapi import FastAPI, Request, Response
@@ -70,8 +71,10 @@ class Fault:
         causes = [self.message.rstrip(".")] if self.status in _LOGGED_MESSAGES else [self.code, param and param[0]]
         caller = scope.get("caller")
         who = [scope["client"] and scope["client"][0], caller and caller.name and f"the key {caller.name}"]
-        details = f"from {' with '.join(filter(None, who))}" + "".join(f": {cause}" for cause in causes if cause)
-        log.warning("Refused a request to %s with %d, %s", path, self.status, details)
+        cause = ", ".join(filter(None, causes)) or HTTPStatus(self.status).phrase
+        log.warning(
+            "Refused a request to %s with %d (%s) from %s", path, self.status, cause, " with ".join(filter(None, who))
+        )
 
     def _general_kind(self, ours: str) -> str:
         return "invalid_request_error" if self.status < 500 else ours

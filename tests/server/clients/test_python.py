@@ -54,13 +54,21 @@ def test_pydantic_ai_gets_its_output_type_at_the_first_try(api, output):
 def test_schemathesis_finds_no_server_error(hybrid, tmp_path):
     with server(hybrid, tmp_path / "log", "--max-model-len", 128) as api:
         flags = "--checks not_a_server_error --max-examples 25 --seed 1 --phases examples,fuzzing --no-color"
-        # A random model's name would stop every request at the 404.
+        # A random model's name would stop every request at the 404, and of many random settings one is nearly
+        # always out of range. So every other request keeps only three, and is given a prompt if it has none.
         (tmp_path / "hooks.py").write_text(
-            "import schemathesis\n"
+            "import itertools, schemathesis\n"
+            "calls = itertools.count()\n"
             "@schemathesis.hook\n"
             "def before_call(context, case, kwargs):\n"
             "    if isinstance(case.body, dict):\n"
             "        case.body.pop('model', None)\n"
+            "        if next(calls) % 2:\n"
+            "            texts = {name: case.body.get(name) or 'a' for name in ('prompt', 'input')}\n"
+            "            names = {*list(case.body)[:3], 'messages'}\n"
+            "            kept = {name: value for name, value in case.body.items() if name in names}\n"
+            "            kept |= {} if 'messages' in kept else texts\n"
+            "            case.body = kept if 'completions' in case.path else kept | {'prompt': None}\n"
         )
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{api.url}/openapi.json", *flags.split()]
         environment = os.environ | {"SCHEMATHESIS_HOOKS": "hooks"}

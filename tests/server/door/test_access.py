@@ -100,7 +100,7 @@ def test_each_named_key_is_a_scope_and_refusals_are_logged_without_keys_or_text(
         assert api.http.get("/secret-1/private", headers={"x-api-key": "secret-1"}).status_code == 404
     log = api.log.read_text()
     assert re.search("/v1/responses with 401.*key is missing or wrong", log)
-    assert "/v1/responses with 400, from 127.0.0.1 with the key bo: logit_bias\n" in log
+    assert "/v1/responses with 400 (logit_bias) from 127.0.0.1 with the key bo\n" in log
     assert not re.search("secret|private|word", log)
     refused = leyden("connect", "openai", "--url", api.url, "--api-key-file", tmp_path / "keys")
     assert (refused.returncode, refused.stdout) == (1, "")  # its lines would hand the client every key

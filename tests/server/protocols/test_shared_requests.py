@@ -201,7 +201,7 @@ def filled_in(tiny, send, *pieces):
 
 @case("z.record: propertyNames of type string")
 def test_property_names_that_forbid_nothing(tiny, send):
-    assert filled_in(tiny, send, '{"', "}}").warnings == ""
+    assert filled_in(tiny, send, "{", "}}").warnings == ""
 
 
 @case("pydantic set[str]")
