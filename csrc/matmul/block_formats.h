@@ -1,4 +1,7 @@
 // GGUF's block formats. Each is one routine, `unpack`, that gives every lane the codes and scales of its block.
+#pragma once
+
+#include "matmul/blocks.h"
 
 // For a format that stores Columns columns in Bytes bytes.
 template <class Self, int Columns, int Bytes, class Arithmetic>

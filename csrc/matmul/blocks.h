@@ -1,5 +1,8 @@
 // The arithmetic of GGUF's block formats: unsigned codes against 8-bit inputs. A lane holds one block of 32
 // columns, summed exactly in integers. The inputs are rounded with a scale for each block of each token.
+#pragma once
+
+#include "matmul/dots.h"
 
 // Which of a step's blocks a lane has. Of every eight the even ones come first, as the K-quants' nibbles fall.
 constexpr int block_in(int unit, int lane) {
@@ -14,13 +17,6 @@ LEYDEN_INLINE U by_block(const Value& value, std::index_sequence<Lane...>) {
 }
 template <int Unit, class Value>
 LEYDEN_INLINE U by_block(const Value& value) { return by_block<Unit>(value, std::make_index_sequence<kLanes>()); }
-
-// In every four lanes, picks from a's (0 to 3) and b's (4 to 7).
-template <int A, int B, int C, int D, size_t... Lane>
-LEYDEN_INLINE U mix(U a, U b, std::index_sequence<Lane...>) {
-  constexpr int kPicks[] = {A, B, C, D};
-  return __builtin_shufflevector(a, b, (Lane / 4 * 4 + kPicks[Lane % 4] % 4 + kPicks[Lane % 4] / 4 * kLanes)...);
-}
 
 // Every four lanes get the 16 bytes at at(block) of the one among them that `which` counts to.
 template <int Unit, class At>
@@ -45,13 +41,6 @@ struct Window {
                                    pick((at(Lane % 4) - kBegin) / 4 + First + Lane / 4)...);
   }
 };
-
-// As `mix`, with groups of four lanes in place of lanes.
-template <int A, int B, int C, int D, size_t... Lane>
-LEYDEN_INLINE U mix_groups(U a, U b, std::index_sequence<Lane...>) {
-  constexpr int kPicks[] = {A, B, C, D};
-  return __builtin_shufflevector(a, b, (4 * kPicks[Lane / 4] + Lane % 4)...);
-}
 
 // Each lane gets Words words (4 or 8) from at(block) on, as one word of each of that many vectors.
 template <int Unit, int Words = 4, int First = 0, class At>
@@ -100,8 +89,8 @@ LEYDEN_INLINE U load_words(const uint8_t* data, const At& at) {
 struct BlockInputs {
   static constexpr int kUnits = kLanes < 8 ? 8 / kLanes : 1, kBlocks = kUnits * kLanes, kColumns = 32 * kBlocks;
   static constexpr int kRunSteps = kBlocksInRun / kBlocks, kSlabColumns = 0;
-  static constexpr int kTileRows = kBlockTiling.rows, kTileTokens = kBlockTiling.tokens;
-  static constexpr int kDirectTokens = kBlockTiling.direct_tokens;
+  static constexpr Tiling kTiling = kBlockTiling;
+  static constexpr int first_column(int lane) { return 32 * block_in(0, lane); }
   using Sums = F;
 
   struct X {
@@ -109,6 +98,7 @@ struct BlockInputs {
     F scale;
     I sum, first_sum;  // negated: of all the bytes, and of the first 16
   };
+  static constexpr int kScale = 8, kSum = 9, kFirstSum = 10;  // among X's vectors
 
   template <int Unit>
   static LEYDEN_INLINE void encode_unit(const float* x, X& unit) {
@@ -202,21 +192,19 @@ struct BlockDot : BlockInputs {
 
   // Stage by stage over the whole tile, as in ByteDot.
   template <int R, int T>
-  static LEYDEN_INLINE void add(const W* w, const X* const* x, int64_t unit, F (&sums)[R][T]) {
-    const auto shared = [&](auto value, int users) { return users > 1 ? pinned(value) : value; };
+  static LEYDEN_INLINE void add(const W* w, const auto& x, F (&sums)[R][T]) {
     constexpr bool kNarrow = !kWideSums && Bits < 8;
     LEYDEN_UNROLL for (int part = 0; part < kParts; ++part) {
       U dots[R][T], narrow[R][T];
       LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
-        const X& in = x[t][unit];
-        const I sum = kParts == 1 ? in.sum : part ? in.sum - in.first_sum : in.first_sum;
-        LEYDEN_UNROLL for (int r = 0; r < R; ++r) dots[r][t] = (U)sum * Zero;
+        const U sum = kParts == 1 ? x(t, kSum) : part ? x(t, kSum) - x(t, kFirstSum) : x(t, kFirstSum);
+        LEYDEN_UNROLL for (int r = 0; r < R; ++r) dots[r][t] = sum * Zero;
       }
       LEYDEN_UNROLL for (int v = 0; v < kVectors; ++v) {
         U row[R];
         LEYDEN_UNROLL for (int r = 0; r < R; ++r) row[r] = pinned(w[r].codes[part * kVectors + v]);
         LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
-          const U input = shared(x[t][unit].bytes[part * kVectors + v], R);
+          const U input = shared_by<R>(x(t, part * kVectors + v));
           LEYDEN_UNROLL for (int r = 0; r < R; ++r)
             if constexpr (kNarrow) {
               narrow[r][t] = pinned(dot_bytes(v % kDepth ? narrow[r][t] : U{}, row[r], input));
@@ -227,7 +215,7 @@ struct BlockDot : BlockInputs {
         }
       }
       LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
-        const F scale = shared(x[t][unit].scale, R), sum = to_float(x[t][unit].sum);
+        const F scale = shared_by<R>((F)x(t, kScale)), sum = to_float((I)x(t, kSum));
         LEYDEN_UNROLL for (int r = 0; r < R; ++r) sums[r][t] = pinned(weighed(dots[r][t], w[r], part, sum, scale, sums[r][t]));
       }
     }

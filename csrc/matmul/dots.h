@@ -4,6 +4,53 @@
 // kRunSteps. `add` folds a unit of weights (W) and one of inputs (X) into a vector of sums, for a tile of rows and
 // tokens. A slab's part of an output is that fold over each of its runs in order, `close` over the runs, then
 // sum_lanes, then the matrix's scale. The parts are added in order, whichever kernel computes them.
+#pragma once
+
+#include "tiers/vector.h"
+
+// Each arithmetic also gives first_column(lane): a lane has no column of a step before that one.
+
+// How many vectors make up a unit of weights or of inputs.
+template <class Unit>
+constexpr int kVectorsIn = sizeof(Unit) / sizeof(U);
+
+// A vector of a unit, with all that is summed into a lane in that lane's own bits; and back.
+template <class Dot>
+LEYDEN_INLINE U to_lanes(U v) {
+  if constexpr (requires { Dot::kInShorts; }) return shorts_to_lanes(v);
+  return v;
+}
+template <class Dot>
+LEYDEN_INLINE U from_lanes(U v) {
+  if constexpr (requires { Dot::kInShorts; }) return shorts_from_lanes(v);
+  return v;
+}
+
+// `add` reads its inputs through one of these: x(t, v) is vector v of token t's unit.
+template <class Dot>
+struct WholeUnit {
+  const uint8_t* const* tokens;
+  int64_t unit;
+  LEYDEN_INLINE U operator()(int t, int v) const {
+    return (U)load(tokens[t] + (unit * kVectorsIn<typename Dot::X> + v) * sizeof(U));
+  }
+};
+
+// One lane of that vector, in every lane.
+template <class Dot>
+struct OneLane {
+  const uint8_t* const* tokens;
+  int64_t at;  // the unit's first byte
+  LEYDEN_INLINE U operator()(int t, int v) const {
+    uint32_t word;
+    std::memcpy(&word, tokens[t] + at + v * sizeof word, sizeof word);
+    return from_lanes<Dot>(U{} + word);
+  }
+};
+
+// In a register if several instructions use it. Otherwise the one may as well read it from memory.
+template <int Users, class V>
+LEYDEN_INLINE V shared_by(V value) { return Users > 1 ? pinned(value) : value; }
 
 template <class Dot>
 constexpr int64_t run_steps(int64_t steps) { return ceil_div(steps, ceil_div(steps, Dot::kRunSteps)); }
@@ -33,8 +80,8 @@ LEYDEN_INLINE void for_steps(const float* x, int64_t width, int64_t step, int64_
 // the next, because that is how narrow floats widen most cheaply.
 struct FloatDot {
   static constexpr int kUnits = 2, kColumns = 2 * kLanes, kRunSteps = kFloatRunSteps, kSlabColumns = kLongestSlab;
-  static constexpr int kTileRows = kFloatTiling.rows, kTileTokens = kFloatTiling.tokens;
-  static constexpr int kDirectTokens = kFloatTiling.direct_tokens;
+  static constexpr Tiling kTiling = kFloatTiling;
+  static constexpr int first_column(int) { return 0; }
   using W = F;
   using X = F;
   using Sums = F;
@@ -50,9 +97,13 @@ struct FloatDot {
                         [&](const float* columns, int64_t step) { deal(columns, out + 2 * step); });
   }
   template <int R, int T>
-  static LEYDEN_INLINE void add(const W* w, const X* const* x, int64_t unit, F (&sums)[R][T]) {
-    LEYDEN_UNROLL for (int t = 0; t < T; ++t)
-      LEYDEN_UNROLL for (int r = 0; r < R; ++r) sums[r][t] = mul_add(w[r], x[t][unit], sums[r][t]);
+  static LEYDEN_INLINE void add(const W* w, const auto& x, F (&sums)[R][T]) {
+    F row[R];
+    LEYDEN_UNROLL for (int r = 0; r < R; ++r) row[r] = shared_by<T>(w[r]);
+    LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
+      const F input = shared_by<R>((F)x(t, 0));
+      LEYDEN_UNROLL for (int r = 0; r < R; ++r) sums[r][t] = pinned(mul_add(row[r], input, sums[r][t]));
+    }
   }
   static LEYDEN_INLINE F close(F sums, const float*, F total) { return total + sums; }
 };
@@ -68,8 +119,9 @@ LEYDEN_INLINE U to_shorts(F even, F odd, F factor) {
 template <bool Dealt>
 struct ShortDot {
   static constexpr int kUnits = 2, kColumns = 4 * kLanes, kRunSteps = kShortRunSteps, kSlabColumns = kLongestSlab;
-  static constexpr int kTileRows = kShortTiling.rows, kTileTokens = kShortTiling.tokens;
-  static constexpr int kDirectTokens = kShortTiling.direct_tokens;
+  static constexpr Tiling kTiling = kShortTiling;
+  static constexpr bool kInShorts = true;
+  static constexpr int first_column(int) { return 0; }
   using W = U;
   using X = U;
   using Sums = U;
@@ -111,11 +163,11 @@ struct ShortDot {
   }
 
   template <int R, int T>
-  static LEYDEN_INLINE void add(const W* w, const X* const* x, int64_t unit, U (&sums)[R][T]) {
+  static LEYDEN_INLINE void add(const W* w, const auto& x, U (&sums)[R][T]) {
     U row[R];
     LEYDEN_UNROLL for (int r = 0; r < R; ++r) row[r] = pinned(w[r]);
     LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
-      const U input = R > 1 ? pinned(x[t][unit]) : x[t][unit];
+      const U input = shared_by<R>(x(t, 0));
       LEYDEN_UNROLL for (int r = 0; r < R; ++r) sums[r][t] = pinned(dot_shorts(sums[r][t], row[r], input));
     }
   }
@@ -128,20 +180,24 @@ struct ShortDot {
 // in integers. The inputs are rounded with a scale of their own for each block of each token.
 struct ByteUnits {
   static constexpr int kUnits = 1, kColumns = 16 * kLanes, kRunSteps = kByteRunSteps, kSlabColumns = kLongestSlab;
-  static constexpr int kTileRows = kByteTiling.rows, kTileTokens = kByteTiling.tokens;
-  static constexpr int kDirectTokens = kByteTiling.direct_tokens;
+  static constexpr Tiling kTiling = kByteTiling;
+  static constexpr int first_column(int lane) { return 16 * lane; }
   using Sums = F;
 
   // Byte b of vector v is the block's column (v / 2) * 8 + 2 * b + v % 2, as the nibbles fall.
   struct W {
     U bytes[4];  // twice the E2M1 value, plus 12
-    U scale;
+    U scale;     // a whole number: a float if kWideSums, and otherwise as `weigh` takes it
   };
   struct X {
     U bytes[4];
-    U offset;  // cancels the 12
+    U offset;  // cancels the 12, and adds kStart
     F scale;
   };
+  static constexpr int kOffset = 4, kScale = 5;  // among X's vectors
+
+  // A whole lane that starts from the bits of kRounder is that float plus its sum, and so needs no conversion.
+  static constexpr uint32_t kStart = kWideSums ? std::bit_cast<uint32_t>(kRounder) : 0;
 
   static LEYDEN_INLINE void encode_step(const float* x, X& unit, U& signs) {
     F columns[16], peak = {}, poison = {};
@@ -151,7 +207,7 @@ struct ByteUnits {
       poison = mul_add(v, F{}, poison);  // NaN if an input is not finite, which rounding must not hide
     }
     const F factor = peak > 1e-30f ? 127.f / peak : F{};
-    U offset = {};
+    U offset = U{} + kStart;
     LEYDEN_UNROLL for (int v = 0; v < 4; ++v) {
       U bytes = {};
       LEYDEN_UNROLL for (int b = 0; b < 4; ++b)
@@ -178,26 +234,32 @@ template <bool Positive>
 struct ByteDot : ByteUnits {
   // Stage by stage over the whole tile: a sum's chain is long, and would otherwise fill the scheduler.
   template <int R, int T>
-  static LEYDEN_INLINE void add(const W* w, const X* const* x, int64_t unit, F (&sums)[R][T]) {
-    const auto shared = [&](auto value, int users) { return users > 1 ? pinned(value) : value; };
+  static LEYDEN_INLINE void add(const W* w, const auto& x, F (&sums)[R][T]) {
     U dots[R][T] = {};
     LEYDEN_UNROLL for (int v = 0; v < 4; ++v) {
       U row[R];
       LEYDEN_UNROLL for (int r = 0; r < R; ++r) row[r] = pinned(w[r].bytes[v]);
       LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
-        const U input = shared(x[t][unit].bytes[v], R), offset = v || Positive ? U{} : shared(x[t][unit].offset, R);
-        LEYDEN_UNROLL for (int r = 0; r < R; ++r)
-          dots[r][t] = pinned(Positive ? dot_bytes(dots[r][t], input, row[r]) : dot_bytes(v ? dots[r][t] : offset, row[r], input));
+        const U input = shared_by<R>(x(t, v));
+        const U start = v || Positive ? U{} + kStart : shared_by<R>(x(t, kOffset));
+        LEYDEN_UNROLL for (int r = 0; r < R; ++r) {
+          const U so_far = v ? dots[r][t] : start;
+          dots[r][t] = pinned(Positive ? dot_bytes(so_far, input, row[r]) : dot_bytes(so_far, row[r], input));
+        }
       }
     }
+    // Either way, each becomes the exact product of its sum and its block's scale, rounded once.
     LEYDEN_UNROLL for (int r = 0; r < R; ++r) {
       const U scale = pinned(w[r].scale);
-      LEYDEN_UNROLL for (int t = 0; t < T; ++t) dots[r][t] = pinned((U)weigh(dots[r][t], scale));
+      const F start = kWideSums ? (F)scale * -kRounder : F{};
+      LEYDEN_UNROLL for (int t = 0; t < T; ++t)
+        dots[r][t] = pinned(kWideSums ? (U)mul_add((F)dots[r][t], (F)scale, start) : (U)weigh(dots[r][t], scale));
     }
-    LEYDEN_UNROLL for (int t = 0; t < T; ++t)
-      LEYDEN_UNROLL for (int r = 0; r < R; ++r) dots[r][t] = pinned((U)to_float((I)dots[r][t]));
+    if constexpr (!kWideSums)
+      LEYDEN_UNROLL for (int t = 0; t < T; ++t)
+        LEYDEN_UNROLL for (int r = 0; r < R; ++r) dots[r][t] = pinned((U)to_float((I)dots[r][t]));
     LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
-      const F scale = shared(x[t][unit].scale, R);
+      const F scale = shared_by<R>((F)x(t, kScale));
       LEYDEN_UNROLL for (int r = 0; r < R; ++r) sums[r][t] = pinned(mul_add((F)dots[r][t], scale, sums[r][t]));
     }
   }

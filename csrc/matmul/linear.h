@@ -1,4 +1,9 @@
 // Matrix products. Work is split over output rows, never over a sum.
+#pragma once
+
+#include "matmul/formats.h"
+#include "matmul/panels.h"
+#include "matmul/streams.h"
 
 // A matrix and the rows of the input and the output that it joins.
 struct Product {
@@ -10,91 +15,139 @@ struct RowPair {
   int64_t x, y;
 };
 
-// Input rows in one arithmetic's units, each followed by its runs' scales.
 template <class Dot>
-Rows<typename Dot::X> encode_rows(Pool& pool, In x) {
+constexpr bool needs_a_panel(int64_t tokens) { return tokens > Dot::kTiling.most_direct; }
+
+// Input rows in one arithmetic's units, each followed by its runs' scales.
+struct Encoded {
+  Rows<uint8_t> rows{};  // `width` is the bytes of the units
+  bool by_lane = false;  // as panels read them
+};
+
+inline thread_local Scratch reordering_memory;
+
+template <class Dot>
+Encoded encode_rows(Pool& pool, In x, bool by_lane) {
   using X = typename Dot::X;
   static thread_local Scratch memory;
-  const int64_t steps = ceil_div(x.width, Dot::kColumns), units = steps * Dot::kUnits;
-  const int64_t stride = units + 2 * ceil_div(ceil_div(steps, Dot::kRunSteps) * sizeof(float), sizeof(X));
-  const Rows<X> out{memory.get<X>(x.count * stride), x.count, units, stride};
-  for_rows(pool, x.count, x.width,
-           [&](int64_t row) { Dot::encode(x[row], x.width, out[row], reinterpret_cast<float*>(out[row] + units)); });
-  return out;
+  const int64_t steps = ceil_div(x.width, Dot::kColumns), bytes = steps * Dot::kUnits * sizeof(X);
+  // An odd number of lines, so that a tile's tokens do not compete for the same sets of the cache.
+  const int64_t stride = (ceil_div(bytes + ceil_div(steps, Dot::kRunSteps) * sizeof(float), 64) | 1) * 64;
+  const Rows<uint8_t> out{memory.get<uint8_t>(x.count * stride), x.count, bytes, stride};
+  for_rows(pool, x.count, x.width, [&](int64_t row) {
+    uint8_t* units = by_lane ? reordering_memory.get<uint8_t>(bytes) : out[row];
+    Dot::encode(x[row], x.width, reinterpret_cast<X*>(units), reinterpret_cast<float*>(out[row] + bytes));
+    if (by_lane) order_by_lane<Dot>(units, bytes / sizeof(U), out[row]);
+  });
+  return {out, by_lane};
 }
 
 // How many rows make one task: a panel's worth, or enough of a stream to hide its start.
 template <class Fmt>
 int64_t band_rows(const Matrix& m, int64_t tokens, int64_t most) {
   using Dot = typename Fmt::Dot;
-  const bool direct = tokens <= kMostPasses * Dot::kDirectTokens;
-  const int64_t tile = direct ? kStreams : Dot::kTileRows;
+  if (!needs_a_panel<Dot>(tokens)) return round_up(std::clamp<int64_t>(kStreamBytes / m.row_bytes(), 1, most), kStreams);
   const int64_t units = slab_steps<Dot>(ceil_div(m.columns, Dot::kColumns)) * Dot::kUnits;
-  const int64_t rows = direct ? kStreamBytes / m.row_bytes() : kPanelBytes / (units * sizeof(typename Dot::W));
-  return round_up(std::clamp<int64_t>(rows, 1, most), tile);
+  const int64_t rows = std::min<int64_t>(kPanelBytes / (units * sizeof(typename Dot::W)), most);
+  return std::max<int64_t>(1, rows / Panel<Dot>::kTileRows) * Panel<Dot>::kTileRows;
 }
 
 template <class Fmt>
-void multiply_rows(const Matrix& m, int64_t first, int64_t end, const Token* tokens, int64_t count) {
-  const int64_t steps = ceil_div(m.columns, Fmt::Dot::kColumns), bytes = m.row_bytes(), scales = m.row_scales();
-  const auto run = [&](const uint8_t* data, const uint8_t* block_scales, int64_t from, int64_t to) {
-    const Band band{data, block_scales, bytes, scales, from, to - from, steps, m.scale};
-    if (const int64_t passes = ceil_div(count, Fmt::Dot::kDirectTokens); passes <= kMostPasses) {
-      for (int64_t pass = 0; pass < passes; ++pass)
-        multiply_direct<Fmt>(band, tokens + count * pass / passes, count * (pass + 1) / passes - count * pass / passes);
-      return;
-    }
-    if constexpr (std::is_same_v<Fmt, NVFP4>)
-      if (std::none_of(tokens, tokens + count, [](const Token& token) { return *token.scales != 0; }))
-        return multiply_panel<SignedNVFP4>(band, tokens, count);
-    multiply_panel<Fmt>(band, tokens, count);
-  };
-  // Rows whose last step would run past the end of the matrix are read from a padded copy.
-  const int64_t safe = std::clamp(m.rows + 1 - ceil_div(steps * Fmt::kBytes, bytes), first, end);
-  if (first < safe) run(m.data + first * bytes, m.block_scales + first * scales, first, safe);
-  if (safe < end) {
-    const int64_t rows = end - safe, scales_at = rows * bytes + Fmt::kBytes;
-    std::vector<uint8_t> copy(scales_at + rows * scales + Fmt::kScales);
-    std::copy_n(m.data + safe * bytes, rows * bytes, copy.data());
-    std::copy_n(m.block_scales + safe * scales, rows * scales, copy.data() + scales_at);
-    run(copy.data(), scales ? copy.data() + scales_at : nullptr, safe, end);
+void multiply_in_passes(const Band& band, const Token* tokens, int64_t count) {
+  const int64_t passes = ceil_div(count, Fmt::Dot::kTiling.direct_tokens);
+  for (int64_t pass = 0; pass < passes && band.rows > 0; ++pass) {
+    const int64_t first = count * pass / passes, end = count * (pass + 1) / passes;
+    multiply_direct<Fmt>(band, tokens + first, end - first);
   }
 }
 
+template <class Fmt>
+void multiply_rows(const Matrix& m, int64_t first, int64_t end, const Token* tokens, int64_t count, bool by_lane) {
+  using Dot = typename Fmt::Dot;
+  const int64_t steps = ceil_div(m.columns, Dot::kColumns), bytes = m.row_bytes(), scales = m.row_scales();
+  Band band{m.data + first * bytes, m.block_scales + first * scales, bytes, scales, first, end - first, m.columns, steps, m.scale};
+
+  // Rows whose last step would run past the end of the matrix are read from a padded copy.
+  Band last = band;
+  last.first = std::clamp(m.rows + 1 - ceil_div(steps * Fmt::kBytes, bytes), first, end);
+  last.rows = end - last.first;
+  std::vector<uint8_t> copy;
+  if (last.rows > 0) {
+    const int64_t scales_at = last.rows * bytes + Fmt::kBytes;
+    copy.resize(scales_at + last.rows * scales + Fmt::kScales);
+    std::copy_n(m.data + last.first * bytes, last.rows * bytes, copy.data());
+    std::copy_n(m.block_scales + last.first * scales, last.rows * scales, copy.data() + scales_at);
+    last.data = copy.data();
+    last.scales = scales ? copy.data() + scales_at : nullptr;
+  }
+
+  if (needs_a_panel<Dot>(count)) {
+    if constexpr (std::is_same_v<Fmt, NVFP4> && !kWideSums)
+      if (std::none_of(tokens, tokens + count, [](const Token& token) { return *token.scales != 0; }))
+        return multiply_panels<ByteDot<true>>(band, last, fill_panel<SignedNVFP4>, tokens, count);
+    return multiply_panels<Dot>(band, last, fill_panel<Fmt>, tokens, count);
+  }
+
+  Token reordered[Dot::kTiling.most_direct];
+  if (by_lane) {  // for another expert's sake
+    const int64_t token_bytes = steps * Dot::kUnits * sizeof(typename Dot::X);
+    uint8_t* units = reordering_memory.get<uint8_t>(count * token_bytes);
+    for (int64_t t = 0; t < count; ++t, units += token_bytes) {
+      order_by_vector<Dot>(tokens[t].x, token_bytes / sizeof(U), units);
+      reordered[t] = {units, tokens[t].scales, tokens[t].y};
+    }
+    tokens = reordered;
+  }
+  band.rows -= last.rows;
+  multiply_in_passes<Fmt>(band, tokens, count);
+  multiply_in_passes<Fmt>(last, tokens, count);
+}
+
 template <class Dot>
-struct Encoded {
-  Rows<typename Dot::X> rows{};
-};
+struct EncodedFor : Encoded {};
 
 // For each product and each of its pairs: y[pair.y] = matrix * x[pair.x].
 inline void multiply(Pool& pool, std::span<const Product> products, std::span<const RowPair> pairs, In x, Out y) {
   struct Task {
-    const Product* product;
-    int64_t first, end;
+    const Matrix* matrix;
+    int64_t first_row, end_row, first_token, end_token;
+    bool by_lane;
   };
   std::vector<Task> tasks;
   std::vector<Token> tokens(pairs.size());
-  std::tuple<Encoded<FloatDot>, Encoded<ShortDot<false>>, Encoded<ShortDot<true>>, Encoded<ByteDot<false>>,
-             Encoded<BlockInputs>> inputs;
+  std::tuple<EncodedFor<FloatDot>, EncodedFor<ShortDot<false>>, EncodedFor<ShortDot<true>>, EncodedFor<ByteDot<false>>,
+             EncodedFor<BlockInputs>> inputs;
+  int64_t most_tokens = 0;
+  for (const Product& product : products) most_tokens = std::max(most_tokens, product.count);
+  const int64_t wanted_tasks = ceil_div(kTasksPerThread * pool.threads(), std::max<int64_t>(1, std::ssize(products)));
+
   for (const Product& product : products) {
     const Matrix& m = *product.matrix;
     with_format(m.format, [&]<class Fmt>() {
       using Dot = std::conditional_t<kInBlocks<typename Fmt::Dot>, BlockInputs, typename Fmt::Dot>;
-      auto& encoded = std::get<Encoded<Dot>>(inputs).rows;
-      if (!encoded.data) encoded = encode_rows<Dot>(pool, x);
-      for (int64_t i = product.first; i < product.first + product.count; ++i)
-        tokens[i] = {encoded[pairs[i].x], reinterpret_cast<const float*>(encoded[pairs[i].x] + encoded.width), y[pairs[i].y]};
-      const int64_t share = ceil_div(m.rows * std::ssize(products), 4 * pool.threads());
-      const int64_t each = band_rows<Fmt>(m, product.count, share);
-      for (int64_t row = 0; row < m.rows; row += each) tasks.push_back({&product, row, std::min(m.rows, row + each)});
+      Encoded& encoded = std::get<EncodedFor<Dot>>(inputs);
+      if (!encoded.rows.data) encoded = encode_rows<Dot>(pool, x, needs_a_panel<Dot>(most_tokens));
+      for (int64_t i = product.first; i < product.first + product.count; ++i) {
+        const uint8_t* units = encoded.rows[pairs[i].x];
+        tokens[i] = {units, reinterpret_cast<const float*>(units + encoded.rows.width), y[pairs[i].y]};
+      }
+      const int64_t each = band_rows<Fmt>(m, product.count, ceil_div(m.rows, wanted_tasks));
+      const int64_t most_parts = std::max<int64_t>(1, product.count / kLeastPanelTokens);
+      const int64_t parts = std::min(most_parts, ceil_div(wanted_tasks, ceil_div(m.rows, each)));
+      for (int64_t part = 0; part < parts; ++part) {
+        const int64_t first = product.first + product.count * part / parts;
+        const int64_t end = product.first + product.count * (part + 1) / parts;
+        for (int64_t row = 0; row < m.rows; row += each)
+          tasks.push_back({&m, row, std::min(m.rows, row + each), first, end, encoded.by_lane});
+      }
     });
   }
   pool.run(std::ssize(tasks), [&](int64_t i) {
-    const auto& [matrix, first, count] = *tasks[i].product;
-    const Matrix& m = *matrix;
-    const Token* mine = tokens.data() + first;
-    const int64_t n = count;
-    with_format(m.format, [&]<class Fmt>() { multiply_rows<Fmt>(m, tasks[i].first, tasks[i].end, mine, n); });
+    const Task& task = tasks[i];
+    with_format(task.matrix->format, [&]<class Fmt>() {
+      multiply_rows<Fmt>(*task.matrix, task.first_row, task.end_row, tokens.data() + task.first_token,
+                         task.end_token - task.first_token, task.by_lane);
+    });
   });
 }
 

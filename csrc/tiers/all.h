@@ -1,15 +1,8 @@
 // Every op, compiled inside the namespace of the tier that includes this file.
 
 namespace {
-#include "tiers/arithmetic.h"
-#include "tiers/tuning.h"
 #include "tiers/vector.h"
 
-#include "matmul/dots.h"
-#include "matmul/blocks.h"
-#include "matmul/block_formats.h"
-#include "matmul/formats.h"
-#include "matmul/tiles.h"
 #include "matmul/linear.h"
 
 #include "ops/activation.h"

@@ -1,6 +1,7 @@
 // The sizes that define the bits: they fix the order of a sum, where numbers are rounded, or the layout of state.
 // A change to one needs a new ARITHMETIC_VERSION, as does one to a tier's kLanes or to the KV page in kernels.h.
 // Those that only tune are in tuning.h.
+#pragma once
 
 // Matrix products. A row is summed in runs of at most so many steps, and the runs in slabs (matmul/dots.h).
 constexpr int kFloatRunSteps = 64;

@@ -17,6 +17,7 @@ LEYDEN_INLINE __m128i load_128(const void* p) { return _mm_loadu_si128(static_ca
 
 LEYDEN_INLINE F mul_add(F a, F b, F c) { return (F)_mm256_fmadd_ps((__m256)a, (__m256)b, (__m256)c); }
 
+constexpr bool kSumsNeighboursFirst = false;
 LEYDEN_INLINE float sum_lanes(F v) {
   __m128 s = _mm_add_ps(_mm256_castps256_ps128((__m256)v), _mm256_extractf128_ps((__m256)v, 1));
   s = _mm_add_ps(s, _mm_movehl_ps(s, s));
@@ -63,6 +64,9 @@ LEYDEN_INLINE U as_weight(U v) {
 LEYDEN_INLINE I weigh(U sums, U weight) { return (I)_mm256_madd_epi16((__m256i)sums, (__m256i)weight); }
 
 LEYDEN_INLINE U dot_shorts(U sums, U w, U x) { return sums + (U)weigh(w, x); }
+
+LEYDEN_INLINE U shorts_to_lanes(U v) { return v; }
+LEYDEN_INLINE U shorts_from_lanes(U v) { return v; }
 
 constexpr bool kWideSums = false;
 LEYDEN_INLINE U widen_sums(U sums) { return (U)weigh(sums, U{} + 0x10001); }

@@ -17,6 +17,7 @@ LEYDEN_INLINE __m256i load_256(const void* p) { return _mm256_loadu_si256(static
 
 LEYDEN_INLINE F mul_add(F a, F b, F c) { return (F)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c); }
 
+constexpr bool kSumsNeighboursFirst = false;
 LEYDEN_INLINE float sum_lanes(F v) {
   const __m256 half = _mm256_add_ps(_mm512_castps512_ps256((__m512)v), (__m256)_mm512_extracti64x4_epi64((__m512i)v, 1));
   __m128 s = _mm_add_ps(_mm256_castps256_ps128(half), _mm256_extractf128_ps(half, 1));
@@ -60,6 +61,9 @@ LEYDEN_INLINE U as_weight(U v) { return v & 0xFFFF; }
 LEYDEN_INLINE I weigh(U sums, U weight) { return (I)_mm512_madd_epi16((__m512i)sums, (__m512i)weight); }
 
 LEYDEN_INLINE U dot_shorts(U sums, U w, U x) { return (U)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)w, (__m512i)x); }
+
+LEYDEN_INLINE U shorts_to_lanes(U v) { return v; }
+LEYDEN_INLINE U shorts_from_lanes(U v) { return v; }
 
 constexpr bool kWideSums = true;
 LEYDEN_INLINE U widen_sums(U sums) { return sums; }

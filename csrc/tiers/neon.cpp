@@ -20,6 +20,7 @@ using U = uint32_t __attribute__((vector_size(16)));
 
 LEYDEN_INLINE F mul_add(F a, F b, F c) { return (F)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
 
+constexpr bool kSumsNeighboursFirst = true;
 LEYDEN_INLINE float sum_lanes(F v) { return vaddvq_f32((float32x4_t)v); }
 
 LEYDEN_INLINE F load_f16(const uint16_t* p) { return (F)vcvt_f32_f16((float16x4_t)vld1_u16(p)); }
@@ -63,6 +64,9 @@ LEYDEN_INLINE U dot_shorts(U sums, U w, U x) {
   const auto a = (int16x8_t)w, b = (int16x8_t)x;
   return (U)vmlal_high_s16(vmlal_s16((int32x4_t)sums, vget_low_s16(a), vget_low_s16(b)), a, b);
 }
+
+LEYDEN_INLINE U shorts_to_lanes(U v) { return (U)__builtin_shufflevector((int16x8_t)v, (int16x8_t)v, 0, 4, 1, 5, 2, 6, 3, 7); }
+LEYDEN_INLINE U shorts_from_lanes(U v) { return (U)__builtin_shufflevector((int16x8_t)v, (int16x8_t)v, 0, 2, 4, 6, 1, 3, 5, 7); }
 
 constexpr bool kWideSums = true;
 LEYDEN_INLINE U widen_sums(U sums) { return sums; }

@@ -17,7 +17,8 @@ using UShorts = uint16_t __attribute__((vector_size(16)));
 
 LEYDEN_INLINE F mul_add(F a, F b, F c) { return a * b + c; }
 
-// The sum of the lanes, in one fixed order.
+// The sum of the lanes, by a tree of additions. It starts with neighbours, or else with the two halves.
+constexpr bool kSumsNeighboursFirst = false;
 LEYDEN_INLINE float sum_lanes(F v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 
 // Finite half-precision numbers, in the low 16 bits of each lane.
@@ -96,7 +97,11 @@ LEYDEN_INLINE U dot_shorts(U sums, U w, U x) {
 #endif
 }
 
-// Each lane's low 16 bits as a signed weight, in the form that `weigh` takes.
+// Moves the two integers that `dot_shorts` sums into a lane to that lane's own bits, and back.
+LEYDEN_INLINE U shorts_to_lanes(U v) { return v; }
+LEYDEN_INLINE U shorts_from_lanes(U v) { return v; }
+
+// Each lane's low 16 bits as a signed weight, in the form that `weigh` takes. Neither is used if kWideSums.
 LEYDEN_INLINE U as_weight(U v) { return (v & 0xFFFF) | v << 16; }
 
 // Sums from `dot_bytes` that fit 16 bits, times their weights.

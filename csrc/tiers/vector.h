@@ -1,5 +1,9 @@
 // Vector helpers, written once over a tier's primitives. A short vector goes through the same
 // arithmetic as a whole one, so that a value never depends on where in a row it stands.
+#pragma once
+
+#include "tiers/arithmetic.h"
+#include "tiers/tuning.h"
 
 using Octets = uint8_t __attribute__((vector_size(sizeof(F))));
 
@@ -49,6 +53,43 @@ LEYDEN_INLINE void store(float* p, int64_t left, F v) {
   if (left >= kLanes) [[likely]] return store(p, v);
   const F copy = v;
   std::memcpy(p, &copy, left * sizeof(float));
+}
+
+// In every four lanes, picks from a's (0 to 3) and b's (4 to 7).
+template <int A, int B, int C, int D, size_t... Lane>
+LEYDEN_INLINE U mix(U a, U b, std::index_sequence<Lane...>) {
+  constexpr int kPicks[] = {A, B, C, D};
+  return __builtin_shufflevector(a, b, (Lane / 4 * 4 + kPicks[Lane % 4] % 4 + kPicks[Lane % 4] / 4 * kLanes)...);
+}
+
+// As `mix`, with groups of four lanes in place of lanes.
+template <int A, int B, int C, int D, size_t... Lane>
+LEYDEN_INLINE U mix_groups(U a, U b, std::index_sequence<Lane...>) {
+  constexpr int kPicks[] = {A, B, C, D};
+  return __builtin_shufflevector(a, b, (4 * kPicks[Lane / 4] + Lane % 4)...);
+}
+
+// Lane j of vector i changes places with lane i of vector j.
+LEYDEN_INLINE void transpose(U (&v)[kLanes]) {
+  constexpr auto lanes = std::make_index_sequence<kLanes>();
+  LEYDEN_UNROLL for (int i = 0; i < kLanes; i += 4) {
+    const U ab_low = mix<0, 4, 1, 5>(v[i], v[i + 1], lanes), ab_high = mix<2, 6, 3, 7>(v[i], v[i + 1], lanes);
+    const U cd_low = mix<0, 4, 1, 5>(v[i + 2], v[i + 3], lanes), cd_high = mix<2, 6, 3, 7>(v[i + 2], v[i + 3], lanes);
+    v[i] = mix<0, 1, 4, 5>(ab_low, cd_low, lanes);
+    v[i + 1] = mix<2, 3, 6, 7>(ab_low, cd_low, lanes);
+    v[i + 2] = mix<0, 1, 4, 5>(ab_high, cd_high, lanes);
+    v[i + 3] = mix<2, 3, 6, 7>(ab_high, cd_high, lanes);
+  }
+  // Then the groups of four lanes. Each round deals them by one bit of their number.
+  LEYDEN_UNROLL for (int groups = kLanes / 4; groups > 1; groups /= 2) {
+    U dealt[kLanes];
+    LEYDEN_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+      const int first = i / 4 * 8 + i % 4, second = (first + 4) % kLanes;
+      dealt[i] = mix_groups<0, 2, 4, 6>(v[first], v[second], lanes);
+      dealt[kLanes / 2 + i] = mix_groups<1, 3, 5, 7>(v[first], v[second], lanes);
+    }
+    LEYDEN_UNROLL for (int i = 0; i < kLanes; ++i) v[i] = dealt[i];
+  }
 }
 
 // Reads kLanes blocks of 16 floats: vector c gets column c of each block. Each round deals by one bit of c.

@@ -114,6 +114,15 @@ def test_linear(ops, rng, form, rows, columns):
         assert_array_equal(alone.linear(x[2 : 2 + count], matrix), whole[2 : 2 + count])
 
 
+@pytest.mark.parametrize("form", [*FORMATS, "Q4_0", "Q6_K"])
+def test_panels_of_several_tiles_with_their_tokens_shared_out_give_the_bits_of_streams(ops, rng, form):
+    w = weight(rng, form, 133, 288)
+    x = normal(rng, 197, w.decode().shape[1])
+    many_threads = CpuBackend(5, ops.name)
+    in_streams = [ops.linear(x[first : first + 7], ops.matrix(w)) for first in range(0, len(x), 7)]
+    assert_array_equal(many_threads.linear(x, many_threads.matrix(w)), np.concatenate(in_streams))
+
+
 @pytest.mark.parametrize("form", BLOCK_FORMATS)
 @pytest.mark.parametrize(("rows", "columns"), [(1, 1), (13, 800), (6, 3400)])
 def test_linear_in_blocks(ops, rng, form, rows, columns):

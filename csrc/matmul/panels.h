@@ -1,0 +1,212 @@
+// The kernel for many tokens. A band is decoded once into a panel, with rows along the lanes.
+//
+// It gives the very bits of the kernels in streams.h. What those do in all lanes at once, it does for one lane after
+// another: the same fold over that lane's columns, and then the same tree of additions as in sum_lanes.
+#pragma once
+
+#include "matmul/band.h"
+#include "matmul/dots.h"
+
+constexpr int kLaneBits = std::countr_zero(unsigned{kLanes});
+
+// The lanes in an order in which sum_lanes adds neighbours first. It is its own inverse.
+constexpr int lane_at(int turn) {
+  int reversed = 0;
+  for (int bit = 0; bit < kLaneBits; ++bit) reversed |= (turn >> bit & 1) << (kLaneBits - 1 - bit);
+  return kSumsNeighboursFirst ? turn : reversed;
+}
+
+// A token's inputs, from [vector][lane] to [turn][vector], so that a tile reads them in order.
+template <class Dot>
+void order_by_lane(const uint8_t* from, int64_t vectors, uint8_t* to) {
+  for (int64_t first = 0; first < vectors; first += kLanes) {
+    U v[kLanes];
+    LEYDEN_UNROLL for (int i = 0; i < kLanes; ++i)
+      v[i] = to_lanes<Dot>((U)load(from + std::min(first + i, vectors - 1) * sizeof(U)));
+    transpose(v);
+    LEYDEN_UNROLL for (int turn = 0; turn < kLanes; ++turn)
+      store(reinterpret_cast<float*>(to) + turn * vectors + first, vectors - first, (F)v[lane_at(turn)]);
+  }
+}
+
+// And back.
+template <class Dot>
+void order_by_vector(const uint8_t* from, int64_t vectors, uint8_t* to) {
+  for (int64_t first = 0; first < vectors; first += kLanes) {
+    U v[kLanes];
+    LEYDEN_UNROLL for (int turn = 0; turn < kLanes; ++turn)
+      v[lane_at(turn)] = (U)load(reinterpret_cast<const float*>(from) + turn * vectors + first, vectors - first);
+    transpose(v);
+    LEYDEN_UNROLL for (int i = 0; i < kLanes; ++i)
+      if (first + i < vectors) store(reinterpret_cast<float*>(to) + (first + i) * kLanes, (F)from_lanes<Dot>(v[i]));
+  }
+}
+
+// Fetches a range of memory a little at a time, between folds.
+struct Prefetcher {
+  const void* base;
+  int64_t at, end, each;
+
+  LEYDEN_INLINE void advance() {
+    for (const int64_t stop = std::min(end, at + each); at < stop; at += 64) prefetch<kSecondLevel>(base, at);
+  }
+};
+
+// One slab of a band, decoded.
+template <class Dot>
+struct Panel {
+  static constexpr int kVectors = Dot::kTiling.vectors, kTileRows = kVectors * kLanes;
+
+  typename Dot::W* units;  // [tile][turn][unit][vector of rows]
+  float* factors;          // of each row
+  Prefetcher next[2];      // the data and the scales of the band that most likely follows
+  int64_t from, to;        // its steps
+  int64_t run;             // steps in each
+  int64_t lane_steps[kLanes];  // in each turn. A lane that has only padding in the row's last step leaves that out
+
+  int64_t turn_units() const { return (to - from) * Dot::kUnits * kVectors; }
+};
+
+template <int R, int T, class Body>
+LEYDEN_INLINE void for_tile(const Body& body) {
+  LEYDEN_UNROLL for (int r = 0; r < R; ++r)
+    LEYDEN_UNROLL for (int t = 0; t < T; ++t) body(r, t);
+}
+
+// Inlined into the loops around it, this is several per cent slower.
+template <class Dot, int T>
+__attribute__((noinline)) void multiply_tile(const Band& band, Panel<Dot>& panel, int64_t tile, const Token* tokens,
+                                             const Token* upcoming) {
+  constexpr int R = Panel<Dot>::kVectors;
+  constexpr int64_t kStepBytes = Dot::kUnits * kVectorsIn<typename Dot::X> * sizeof(uint32_t);  // of one lane
+  const typename Dot::W* weights = panel.units + tile * kLanes * panel.turn_units();
+  const int64_t first_run = panel.from / panel.run;
+  const uint8_t* x[T];
+  LEYDEN_UNROLL for (int t = 0; t < T; ++t) x[t] = tokens[t].x;
+
+  F partial[kLaneBits + 1][R][T];  // at each level of the tree, the sum that waits for its partner
+  for (int turn = 0; turn < kLanes; ++turn, weights += panel.turn_units()) {
+    for (auto& next : panel.next) next.advance();
+    const int64_t first_step = turn * band.steps + panel.from, steps = panel.lane_steps[turn];
+    if (upcoming)
+      for (int64_t at = first_step * kStepBytes; at < (first_step + steps) * kStepBytes; at += 64)
+        LEYDEN_UNROLL for (int t = 0; t < T; ++t) prefetch<kSecondLevel>(upcoming[t].x, at);
+
+    F totals[R][T];
+    auto& between_runs = partial[kLaneBits];
+    for (int64_t begin = 0, run = first_run;; begin += panel.run, ++run) {
+      const int64_t end = std::min(steps, begin + panel.run);
+      typename Dot::Sums sums[R][T] = {};
+      int64_t at = (first_step + begin) * kStepBytes;
+      for (int64_t step = begin; step < end; ++step, at += kStepBytes) {
+        asm("" : "+r"(at));  // one index for all tokens: the compiler would rather move a pointer for each
+        LEYDEN_UNROLL for (int u = 0; u < Dot::kUnits; ++u)
+          Dot::add(weights + (step * Dot::kUnits + u) * R, OneLane<Dot>{x, at + u * kStepBytes / Dot::kUnits}, sums);
+      }
+      if (begin == 0)
+        for_tile<R, T>([&](int r, int t) { totals[r][t] = Dot::close(sums[r][t], tokens[t].scales + run, F{}); });
+      else
+        for_tile<R, T>([&](int r, int t) { totals[r][t] = Dot::close(sums[r][t], tokens[t].scales + run, between_runs[r][t]); });
+      if (end == steps) break;
+      for_tile<R, T>([&](int r, int t) { between_runs[r][t] = totals[r][t]; });
+    }
+    int level = 0;
+    for (; turn >> level & 1; ++level) for_tile<R, T>([&](int r, int t) { totals[r][t] = partial[level][r][t] + totals[r][t]; });
+    for_tile<R, T>([&](int r, int t) { partial[level][r][t] = totals[r][t]; });
+  }
+
+  for (int t = 0; t < T; ++t)
+    for (int64_t r = 0, row = tile * R * kLanes; r < R && row < band.rows; ++r, row += kLanes) {
+      float* y = tokens[t].y + band.first + row;
+      const F part = partial[kLaneBits][r][t] * load(panel.factors + row);
+      store(y, band.rows - row, panel.from == 0 ? part : load(y, band.rows - row) + part);
+    }
+}
+
+// For a format that decodes in one stage.
+template <class Fmt>
+struct InOneStage {
+  using Packed = typename Fmt::Dot::W;
+  static LEYDEN_INLINE void gather(const uint8_t* data, const uint8_t* scales, Packed* w) { Fmt::decode(data, scales, w); }
+  static LEYDEN_INLINE U expand(int, int, U bits) { return bits; }
+  static constexpr int expands_to(int) { return 1; }
+};
+
+// `last` has the band's last rows, if they cannot be read in place.
+template <class Fmt>
+void fill_panel(const Band& band, const Band& last, const Panel<typename Fmt::Dot>& panel) {
+  using Dot = typename Fmt::Dot;
+  using Stages = std::conditional_t<requires { typename Fmt::Packed; }, Fmt, InOneStage<Fmt>>;
+  using Packed = typename Stages::Packed;
+  constexpr int R = Panel<Dot>::kVectors;
+  const int64_t in_place = band.rows - last.rows, turn_bytes = panel.turn_units() * sizeof(typename Dot::W);
+  for (int64_t vector = 0; vector < ceil_div(band.rows, R * kLanes) * R; ++vector) {
+    MappedRow<Fmt> rows[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const int64_t row = std::min(vector * kLanes + lane, band.rows - 1);
+      rows[lane] = row < in_place ? MappedRow<Fmt>(band, row) : MappedRow<Fmt>(last, row - in_place);
+      panel.factors[vector * kLanes + lane] = band.factor<Fmt>(row);
+    }
+    auto* units = panel.units + vector / R * kLanes * panel.turn_units() + vector % R;
+    for (int64_t step = panel.from; step < panel.to; ++step) {
+      Packed packed[kLanes][Dot::kUnits];
+      for (int lane = 0; lane < kLanes; ++lane)
+        Stages::gather(rows[lane].data + step * Fmt::kBytes, rows[lane].scales + step * Fmt::kScales, packed[lane]);
+      for (int u = 0; u < Dot::kUnits; ++u, units += R) {
+        auto* out = reinterpret_cast<uint8_t*>(units);
+        const auto transpose_vector = [&](int from) __attribute__((always_inline)) {
+          U v[kLanes];
+          LEYDEN_UNROLL for (int lane = 0; lane < kLanes; ++lane)
+            v[lane] = to_lanes<Dot>((U)load(reinterpret_cast<const uint8_t*>(&packed[lane][u]) + from * sizeof(U)));
+          transpose(v);
+          LEYDEN_UNROLL for (int turn = 0; turn < kLanes; ++turn) {
+            const U bits = from_lanes<Dot>(v[lane_at(turn)]);
+            for (int to = 0; to < Stages::expands_to(from); ++to)
+              store(reinterpret_cast<float*>(out + turn * turn_bytes) + to * kLanes, (F)Stages::expand(from, to, bits));
+          }
+          out += Stages::expands_to(from) * sizeof(U);
+        };
+        if constexpr (std::is_same_v<Stages, Fmt>)
+          LEYDEN_UNROLL for (int from = 0; from < kVectorsIn<Packed>; ++from) transpose_vector(from);
+        else
+          for (int from = 0; from < kVectorsIn<Packed>; ++from) transpose_vector(from);
+      }
+    }
+  }
+}
+
+inline thread_local Scratch panel_memory, factor_memory;
+
+template <class Dot>
+using FillPanel = void (*)(const Band&, const Band&, const Panel<Dot>&);
+
+// For more tokens than a tile has, with their inputs by lane.
+template <class Dot>
+void multiply_panels(const Band& band, const Band& last, FillPanel<Dot> fill, const Token* tokens, int64_t count) {
+  constexpr int kTokens = Dot::kTiling.tokens;
+  const int64_t slab = slab_steps<Dot>(band.steps), tiles = ceil_div(band.rows, Panel<Dot>::kTileRows);
+  const int64_t groups = ceil_div(count, kTokens), folds = ceil_div(band.steps, slab) * groups * tiles * kLanes;
+  const int64_t bytes = band.rows * band.row_bytes, scales = band.rows * band.row_scales;
+  Panel<Dot> panel;
+  panel.units = panel_memory.get<typename Dot::W>(tiles * Panel<Dot>::kTileRows * slab * Dot::kUnits);
+  panel.factors = factor_memory.get<float>(tiles * Panel<Dot>::kTileRows);
+  panel.next[0] = {band.data, bytes, 2 * bytes, ceil_div(bytes, folds)};
+  panel.next[1] = {band.scales, scales, 2 * scales, ceil_div(scales, folds)};
+  panel.run = run_steps<Dot>(band.steps);
+  for (panel.from = 0; panel.from < band.steps; panel.from += slab) {
+    panel.to = std::min(band.steps, panel.from + slab);
+    for (int turn = 0; turn < kLanes; ++turn) {
+      const bool only_padding = (panel.to - 1) * Dot::kColumns + Dot::first_column(lane_at(turn)) >= band.columns;
+      panel.lane_steps[turn] = panel.to - panel.from - only_padding;
+    }
+    fill(band, last, panel);
+    for (int64_t group = 0; group < groups; ++group) {
+      const int64_t first = count * group / groups, end = count * (group + 1) / groups;
+      const Token* upcoming = tokens + std::min(end, count - kTokens);
+      for (int64_t tile = 0; tile < tiles; ++tile)
+        with_constant<kTokens, (kTokens + 1) / 2>(end - first, [&]<int T>() {
+          multiply_tile<Dot, T>(band, panel, tile, tokens + first, tile == 0 ? upcoming : nullptr);
+        });
+    }
+  }
+}

@@ -1,0 +1,86 @@
+// The kernels for a few tokens. Weights are decoded as they stream from memory, with columns along the lanes.
+#pragma once
+
+#include "matmul/band.h"
+#include "matmul/blocks.h"
+
+// Rows [begin, end) of the band, a multiple of R, as R long streams: one alone keeps too few reads in flight.
+template <class Fmt, int R, int T>
+void stream_rows(const Band& band, int64_t begin, int64_t end, const Token* tokens) {
+  using Dot = typename Fmt::Dot;
+  const int64_t gap = (end - begin) / R, each = run_steps<Dot>(band.steps), slab = slab_steps<Dot>(band.steps);
+  const uint8_t* x[T];
+  LEYDEN_UNROLL for (int t = 0; t < T; ++t) x[t] = tokens[t].x;
+  for (int64_t row = begin; row < begin + gap; ++row) {
+    MappedRow<Fmt> rows[R];
+    LEYDEN_UNROLL for (int r = 0; r < R; ++r) rows[r] = {band, row + r * gap};
+    if (Fmt::kScales)
+      for (const auto& one : rows)
+        for (int64_t at = 0; at < band.row_scales; at += 64) prefetch(one.scales, band.row_scales + 64 + at);
+    for (int64_t from = 0, step = 0, run = 0; from < band.steps; from += slab) {
+      F totals[R][T] = {};
+      for (; step < std::min(band.steps, from + slab); ++run) {
+        typename Dot::Sums sums[R][1][T] = {};
+        for (const int64_t stop = std::min(band.steps, step + each); step < stop; ++step)
+          LEYDEN_UNROLL for (int r = 0; r < R; ++r) {
+            typename Dot::W w[Dot::kUnits];
+            rows[r].fetch_ahead(step, 2048 / R);
+            rows[r].decode(step, w);
+            LEYDEN_UNROLL for (int u = 0; u < Dot::kUnits; ++u)
+              Dot::add(w + u, WholeUnit<Dot>{x, step * Dot::kUnits + u}, sums[r]);
+          }
+        LEYDEN_UNROLL for (int r = 0; r < R; ++r)
+          LEYDEN_UNROLL for (int t = 0; t < T; ++t) totals[r][t] = Dot::close(sums[r][0][t], tokens[t].scales + run, totals[r][t]);
+      }
+      LEYDEN_UNROLL for (int r = 0; r < R; ++r)
+        LEYDEN_UNROLL for (int t = 0; t < T; ++t)
+          tokens[t].put(band.first + row + r * gap, from == 0, sum_lanes(totals[r][t]) * band.factor<Fmt>(row + r * gap));
+    }
+  }
+}
+
+// As stream_rows, for any number of rows and tokens. A block's sums change so seldom that they can stay in memory.
+// Unpacking takes so many instructions that the core looks only a step ahead, so reads are announced twice.
+template <class Fmt>
+  requires kInBlocks<typename Fmt::Dot>
+void multiply_direct(const Band& band, const Token* tokens, int64_t count) {
+  using Dot = typename Fmt::Dot;
+  const int64_t gap = ceil_div(band.rows, kStreams), each = run_steps<Dot>(band.steps), apart = gap * band.row_bytes;
+  F sums[kStreams * Dot::kTiling.direct_tokens];
+  for (int64_t i = 0; i < kStreams * count; ++i) sums[i] = F{};
+  for (int64_t row = 0, streams = kStreams; row < gap; ++row) {
+    while (row + (streams - 1) * gap >= band.rows) --streams;
+    for (int64_t from = 0; from < band.steps; from += each) {
+      for (int64_t step = from; step < std::min(band.steps, from + each); ++step) {
+        const uint8_t* data = band.data + row * band.row_bytes + step * Fmt::kBytes;
+        F* sum = sums;
+        for (int64_t r = 0; r < streams; ++r) {
+          LEYDEN_UNROLL for (int at = 0; at < Fmt::kBytes; at += 64) {
+            prefetch(data, r * apart + at + kNearPrefetchBytes);
+            prefetch<kSecondLevel>(data, r * apart + at + kFarPrefetchBytes);
+          }
+          typename Dot::W w[Dot::kUnits];
+          Fmt::decode(data + r * apart, nullptr, w);
+          for (int64_t t = 0; t < count; ++t, ++sum)
+            LEYDEN_UNROLL for (int u = 0; u < Dot::kUnits; ++u)
+              Dot::add_one(w[u], reinterpret_cast<const typename Dot::X*>(tokens[t].x)[step * Dot::kUnits + u], *sum);
+        }
+      }
+      F* sum = sums;
+      for (int64_t r = 0; r < streams; ++r)
+        for (int64_t t = 0; t < count; ++t, *sum++ = F{})
+          tokens[t].put(band.first + row + r * gap, from == 0, sum_lanes(Dot::close(*sum, nullptr, F{})) * band.factor<Fmt>(0));
+    }
+  }
+}
+
+template <class Fmt>
+void multiply_direct(const Band& band, const Token* tokens, int64_t count) {
+  with_constant<Fmt::Dot::kTiling.direct_tokens>(count, [&]<int T>() {
+    constexpr int R = T <= kRegisters / 16 ? kStreams : T <= kRegisters / 4 ? 2 : 1;
+    const int64_t whole = band.rows / R * R;
+    stream_rows<Fmt, R, T>(band, 0, whole, tokens);
+    if constexpr (R > 1)
+      for (int t = 0; t < T && whole < band.rows; ++t) stream_rows<Fmt, 1, 1>(band, whole, band.rows, tokens + t);
+  });
+}
