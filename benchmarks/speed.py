@@ -20,8 +20,10 @@ from leyden.lab.report.study import Study
 from leyden.lab.workloads import Depth, Sweep
 
 PROMPT_TOKENS, REPLY_TOKENS, STREAMS, STREAM_TOKENS = 1024, 256, 16, 32
-PREFILL_TARGET, DECODE_TARGET = 3 if _kernels.tiers()[0] == "avx512" else 2.5, 1.4
-LEAST_BANDWIDTH_SHARE, MOST_OUTSIDE_SHARE, MOST_PRIVATE_GIB = 0.8, 0.03, 3
+PREFILL_TARGET, DECODE_TARGET, LEAST_BANDWIDTH_SHARE = (
+    (6, 1.5, 0.85) if _kernels.tiers()[0] == "avx512" else (3, 1.8, 0.8)
+)
+STREAMS_TARGET, MOST_OUTSIDE_SHARE, MOST_PRIVATE_GIB = 2.4, 0.03, 3
 # What one token costs on Lightning NVFP4: (GB read in decode, GMAC in a prompt).
 _COSTS = {"slice": (0.585, 0.499), "full": (2.44, 2.88)}
 COLD = {"api": "completions", "warmup": 0}  # nothing warms a server up but its first token
@@ -66,7 +68,7 @@ def lightning(materials: Materials, threads: int, size: str, rounds: int) -> boo
     holds = [
         compared(f"Prefill of {PROMPT_TOKENS:,} tokens, tokens/s", *both(study, prefill, PREFILL), PREFILL_TARGET),
         compared(f"Decode of {REPLY_TOKENS} tokens, tokens/s", *both(study, decode, DECODE), DECODE_TARGET),
-        compared(f"Decode of {STREAMS} streams, tokens/s", *both(study, streams, DECODE, STREAMS), 2),
+        compared(f"Decode of {STREAMS} streams, tokens/s", *both(study, streams, DECODE, STREAMS), STREAMS_TARGET),
         compared("Start to first token, s", *([run.cold_start_s for run in runs] for runs in starts), 6, less=True),
     ]
     (gigabytes, gmac), ceilings = _COSTS[size], ours.ceilings[1 : 1 + rounds]  # the first run was the guard
@@ -126,6 +128,6 @@ def same_gguf(materials: Materials, threads: int, size: str, rounds: int) -> boo
         study = measure(materials, f"{title}, {threads} threads", [ours, theirs], workloads, rounds)
         prefill, decode = study.evidence.cells
         header(study.title)
-        holds.append(compared(f"Prefill of {PROMPT_TOKENS:,} tokens, tokens/s", *both(study, prefill, PREFILL), 1.5))
-        holds.append(compared(f"Decode of {REPLY_TOKENS // 2} tokens, tokens/s", *both(study, decode, DECODE), 1.0))
+        holds.append(compared(f"Prefill of {PROMPT_TOKENS:,} tokens, tokens/s", *both(study, prefill, PREFILL), 2.5))
+        holds.append(compared(f"Decode of {REPLY_TOKENS // 2} tokens, tokens/s", *both(study, decode, DECODE), 1.3))
     return all(holds)
