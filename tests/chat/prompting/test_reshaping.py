@@ -19,11 +19,21 @@ ALTERNATING = """{% for m in messages %}{% if m.role != ["user", "assistant"][lo
 LONG_IDS = """{% for m in messages %}{% for call in m.tool_calls %}{% if call.id | length != 9 %}
 {{ raise_exception("Ids have nine characters.") }}{% endif %}{% endfor %}{% endfor %}"""
 SILENT = TEMPLATE.replace("in messages", "in messages if m.role in ('user', 'assistant')")
-TEMPLATES = [TEMPLATE, ALTERNATING + TEMPLATE, SILENT, LONG_IDS + JSON_TEMPLATE, BARE_JSON_TEMPLATE, "Qwen3.5-27B"]
+LAST_SYSTEM_ONLY = "{{ (messages | selectattr('role', '==', 'system') | map(attribute='content') | list)[-1:] | join }}"
+TEMPLATES = {
+    "plain": TEMPLATE,
+    "alternating": ALTERNATING + TEMPLATE,
+    "silent": SILENT,
+    "one system": LAST_SYSTEM_ONLY + SILENT,
+    "needs tools": "{% for tool in tools %}{% endfor %}" + JSON_TEMPLATE,
+    "ids": LONG_IDS + JSON_TEMPLATE,
+    "llama": BARE_JSON_TEMPLATE,
+    "qwen": "Qwen3.5-27B",
+}
 TOOLS = [{"type": "function", "function": {"name": "the_tool", "parameters": {"type": "object"}}}]
 
 
-@pytest.fixture(scope="module", params=TEMPLATES, ids=["plain", "alternating", "silent", "ids", "llama", "qwen"])
+@pytest.fixture(scope="module", params=TEMPLATES.values(), ids=TEMPLATES)
 def prompter(request, tmp_path_factory):
     template = request.param
     if "{" not in template:
@@ -85,6 +95,12 @@ def test_a_changed_token_is_traced_to_the_message_as_it_was_sent(prompter):
     messages[2]["content"] = "Changed."
     after = prompter.chat(Conversation.parse(messages=messages, tools=TOOLS))
     assert prompter.message_at(after, common_length(before.ids, after.ids)) == 2
+
+
+@pytest.mark.parametrize("prompter", [TEMPLATES["needs tools"]], indirect=True, ids=["needs tools"])
+def test_a_template_that_takes_tools_for_granted_is_not_thought_to_refuse_all_else(prompter):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Go."}]
+    assert prompter.chat(Conversation.parse(messages=messages, tools=TOOLS)).warnings == []
 
 
 def test_named_templates_are_read_as_transformers_saves_them_and_one_can_be_chosen(tmp_path):

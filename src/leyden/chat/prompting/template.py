@@ -87,8 +87,14 @@ class ChatTemplate:
     def render(self, variables: dict[str, Any]) -> str:
         if self._template is None:
             raise RequestError("This model has no chat template; it can only complete text.", "messages")
+        variables = {"tools": None, "documents": None} | self._named_tokens | variables
         try:
-            return self._template.render({"tools": None, "documents": None} | self._named_tokens | variables)
+            try:
+                return self._template.render(variables)
+            except TypeError:  # one that was written for tools may take it for granted that there is a list
+                if variables["tools"] is not None:
+                    raise
+                return self._template.render(variables | {"tools": []})
         except Exception as error:  # a template is a stranger's program, and can raise anything
             reason = str(error).rstrip(".") or type(error).__name__
             raise RequestError(f"The model's chat template refused this conversation: {reason}.", "messages") from None

@@ -44,13 +44,14 @@ class TemplateTraits:
         with_call = render(_USER, _CALLING, tools=_TOOLS)
         with_result = render(_USER, _CALLING, _RESULT | {"content": _ARGUMENT}, tools=_TOOLS)
         with_two_calls = render(_USER, _CALLING | {"tool_calls": [_CALL, _CALL]}, tools=_TOOLS)
+        with_two_systems = render(_SYSTEM, _USER, _ASSISTANT, _SYSTEM | {"content": _ARGUMENT}, _USER)
         shapes = Shapes(
             tools=_MARK in with_tools,
             calls=_ARGUMENT in with_call,
             parallel_calls=with_two_calls.count(_ARGUMENT) == 2,
             results=with_result.count(_ARGUMENT) == 2,
             system=_MARK in render(_SYSTEM, _USER),
-            late_system=_MARK in render(_USER, _SYSTEM) and _MARK in render(_USER, _ASSISTANT, _SYSTEM, _USER),
+            late_system=_MARK in render(_USER, _SYSTEM) and _MARK in with_two_systems and _ARGUMENT in with_two_systems,
             any_order=all((render(_ASSISTANT, _USER), render(_USER, _USER), render(_USER, _ASSISTANT, _ASSISTANT))),
             no_user=bool(render(_SYSTEM) and render(_SYSTEM, _ASSISTANT) and render(_SYSTEM, tools=_TOOLS)),
         )
@@ -79,8 +80,8 @@ def _form_written(with_call: str) -> CallForm | None:
     return None
 
 
-def _form_taught(with_tools: str) -> CallForm:
+def _form_taught(with_tools: str) -> CallForm | None:
     """For a template that renders no past call. If it shows no tools either, Leyden teaches the form itself."""
     if "<function=" in with_tools:
         return XML
-    return BARE_JSON if _MARK in with_tools and CALL not in with_tools else JSON
+    return None if _MARK in with_tools and CALL not in with_tools else JSON
