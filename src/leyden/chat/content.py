@@ -32,6 +32,9 @@ class Omission:
     place: str | None = None  # in the request
 
 
+FOREIGN_THINKING = Omission("thinking that another server encrypted is left out")
+
+
 @dataclass
 class Content:
     text: str = ""
@@ -108,7 +111,7 @@ def _read_part(part: dict[str, Any]) -> Content:
         thought = read_content(part.get("thinking") or part.get("text") or part.get("reasoning"))
         return Content(thinking=thought.text + thought.thinking)
     if kind in ("redacted_thinking", "reasoning.encrypted"):  # a note would read as the assistant's own words
-        return Content(omissions=[Omission("thinking that another server encrypted is left out")])
+        return Content(omissions=[FOREIGN_THINKING])
     if kind in ("document", "file", "input_file"):
         body = _document_body(part)
         return left_out(kind) if body is None else _under_heading(part, body)

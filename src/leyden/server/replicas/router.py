@@ -31,6 +31,7 @@ from leyden.server.transport import while_connected
 _PROBE_SECONDS = 2
 _CONNECT_SECONDS = 5
 _REPLIES_A_WORKER = 512
+_STREAM = "text/event-stream"
 _SENT_ON = ("authorization", "x-api-key", "content-type", "accept", "anthropic-version", "anthropic-beta")
 _SENT_BACK = ("content-type", "retry-after", "cache-control", "x-accel-buffering", "www-authenticate")
 log = logging.getLogger("leyden.server.replicas.router")
@@ -114,6 +115,8 @@ class Router:
                     response = await self._session.request(
                         request.method, worker + target, headers=headers, data=body or None, allow_redirects=False
                     )
+                    if response.content_type != _STREAM:
+                        await response.read()  # so that a client never gets half of it as a success
                 if response.status != 503:
                     return worker, response
                 response.close()
@@ -124,16 +127,16 @@ class Router:
         raise UnavailableError(self._cut_off or "No replica answers.")
 
     async def _chunks(self, worker: str, response: aiohttp.ClientResponse, path: str) -> AsyncIterator[bytes]:
-        is_first = True
+        is_stream = response.content_type == _STREAM
         try:
+            first = await (response.content.readany() if is_stream else response.read())
+            if path == "/v1/responses":
+                self._affinity.note_response(worker, first)
+            yield first
             async for chunk in response.content.iter_any():
-                if is_first and path == "/v1/responses":
-                    self._affinity.note_response(worker, chunk)
-                is_first = False
                 yield chunk
         except aiohttp.ClientError:
-            if response.content_type == "text/event-stream":
-                yield _error_event(Fault(503, self._cut_off or "The replica stopped in the middle of its reply."), path)
+            yield _error_event(Fault(503, self._cut_off or "The replica stopped in the middle of its reply."), path)
 
     def _note(self, worker: str, healthy: bool) -> None:
         if healthy != self._healthy[worker] and not self._cut_off:

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import ConfigDict
 
-from leyden.chat.content import Content, Omission, left_out, read_content
+from leyden.chat.content import FOREIGN_THINKING, Content, Omission, left_out, read_content
 from leyden.chat.messages import CUSTOM_INPUT
 from leyden.errors import RequestError
 from leyden.server.fields import Many, Part
@@ -12,7 +12,6 @@ from leyden.server.protocols.responses.tools import Tool, Toolbox
 from leyden.server.protocols.thinking import unpacked
 from leyden.server.transport import Json
 
-_FOREIGN_THINKING = Omission("thinking that another server encrypted is left out")
 _USERS_PARTS = ("input_text", "input_image", "input_file", "input_audio")  # some clients send one as an item
 _WITH_TOOLS = ("additional_tools", "tool_search_output")
 
@@ -120,7 +119,7 @@ def _thought(item: Item) -> Content:
     thinking = written.thinking + written.text or unpacked(item.encrypted_content)
     thinking = thinking or read_content(item.summary or None).text
     is_foreign = not thinking and item.encrypted_content and unpacked(item.encrypted_content) is None
-    return Content(thinking=thinking, omissions=[_FOREIGN_THINKING] if is_foreign else [])
+    return Content(thinking=thinking, omissions=[FOREIGN_THINKING] if is_foreign else [])
 
 
 def _arguments(call: Item) -> Any:
