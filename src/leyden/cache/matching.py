@@ -71,7 +71,8 @@ def match_path(query: Query, path: Sequence[Node], shared: int, recurrent: bool)
     if position > known:
         known, continued = position, False
     reachable = min(known, query.limit)
-    lost = max((lost for node in path for lost in node.lost if lost <= reachable), default=0)
+    given_up = (end for node in path for end, guards in node.lost.items() if _holds_a_guard(query, end, guards))
+    lost = max((end for end in given_up if end <= reachable), default=0)
     if not recurrent and round_down(reachable, query.boundaries) > position:  # those pages would have been enough
         lost = reachable
 
@@ -87,8 +88,12 @@ def match_path(query: Query, path: Sequence[Node], shared: int, recurrent: bool)
     return Match(position, node, known, continued, miss)
 
 
+def _holds_a_guard(query: Query, position: int, guards: set[bytes]) -> bool:
+    return any(query.key.startswith(guard, position * ID_BYTES) for guard in guards)
+
+
 def _admits(point: Node, query: Query) -> bool:
-    if any(query.key.startswith(guard, point.end * ID_BYTES) for guard in point.guards):
+    if _holds_a_guard(query, point.end, point.guards):
         return True
     return bool(point.guards) and query.private_guard in point.guards
 

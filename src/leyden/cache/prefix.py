@@ -115,7 +115,7 @@ class PrefixCache:
         self._grown = True
         node = self.tree.insert(salt, key)
         if not self.can_hold(node.end):
-            node.lost.add(node.end)
+            node.lost[node.end] = {guard}
             self._touch(node)
             return None
         if node.slot is None:
@@ -157,7 +157,8 @@ class PrefixCache:
 
     def evict(self) -> None:
         """Drops the resume point that saves the least recomputation for its bytes and its age."""
-        self._drop(min(self.tree.points, key=self._worth))
+        fallbacks = self.tree.fallbacks() if self._memory.recurrent else {}
+        self._drop(min(self.tree.points, key=lambda point: self._worth(point, fallbacks)))
 
     def trim(self) -> None:
         """Holds the tree to its limits. It visits every node, so it is called once a step, not once a prompt."""
@@ -199,9 +200,7 @@ class PrefixCache:
     def _drop(self, point: Node) -> None:
         self._grown = True  # its ids are now only remembered
         self._unsaved.pop(point, None)
-        # A miss must not tell of a place in the middle of a block, which only a long guard kept secret.
-        tellable = point not in self._provisional and any(len(guard) <= ID_BYTES for guard in point.guards)
-        self.tree.drop_point(point, missed=tellable)
+        self.tree.drop_point(point, missed=point not in self._provisional)
         self._provisional.discard(point)
 
     def _touch(self, node: Node) -> None:
@@ -210,16 +209,13 @@ class PrefixCache:
             self._unsaved.pop(node, None)
             self._unsaved[node] = time.time_ns()
 
-    def _worth(self, point: Node) -> float:
+    def _worth(self, point: Node, fallbacks: dict[Node, int]) -> float:
         """In whole pages, so that the exact token at which it parts from others decides nothing."""
         memory = self._memory
         useless = self.tree.leading_only_to(point)
         first_own_page = (useless[-1].start if useless else point.end) // memory.page_tokens
-        if memory.recurrent:
-            earlier_points = (node for node in point.upwards() if node is not point and node.slot is not None)
-            fallback = next((node.end for node in earlier_points), 0)
-        else:  # any live page can be resumed from
-            fallback = first_own_page * memory.page_tokens
+        # Without a recurrent state, any live page can be resumed from.
+        fallback = fallbacks[point] if memory.recurrent else first_own_page * memory.page_tokens
         freed = memory.size(memory.pages_for(point.end) - first_own_page, 1)
         if not freed:
             return float("inf")

@@ -7,7 +7,8 @@ A page that is not full belongs to one point alone. So the bytes in use, and wit
 whole pages that texts share, and not on the exact token at which they part.
 """
 
-from collections import Counter
+from bisect import bisect_left
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -29,7 +30,7 @@ class Node:
     guards: set[bytes] = field(default_factory=set)  # a prompt may resume here only if it goes on with one of these
     text_ends: dict[int, bool] = field(default_factory=dict)  # where a prompt or reply ended: whether it was answered
     used: int = 0  # the cache's clock
-    lost: set[int] = field(default_factory=set)  # the positions within it at which resume points were given up
+    lost: dict[int, set[bytes]] = field(default_factory=dict)  # where resume points were given up, and their guards
 
     @property
     def end(self) -> int:
@@ -115,7 +116,7 @@ class Tree:
             step.pages = self._hold(pages[step.start // page_tokens : step.end // page_tokens])
         node.open_page = self._hold(pages[node.end // page_tokens : self._memory.pages_for(node.end)])
         (node.slot,) = self._memory.slots.share([slot])
-        node.lost.discard(node.end)
+        node.lost.pop(node.end, None)
         self.points[node] = None
         for step in revived:
             self._merge(step)
@@ -127,11 +128,11 @@ class Tree:
         del self.points[node]
         useless = self.leading_only_to(node)
         node.slot = None
-        node.guards.clear()
+        if missed:
+            node.lost[node.end] = node.guards
+        node.guards = set()
         self._release(node.open_page)
         node.open_page = []
-        if missed:
-            node.lost.add(node.end)
         for step in useless:
             self._release(step.pages)
             step.pages = []
@@ -150,6 +151,34 @@ class Tree:
                 break
             nodes.append(node)
         return nodes
+
+    def fallbacks(self) -> dict[Node, int]:
+        """For each resume point, the end of the last shorter one whose full pages all lie on its path.
+
+        Whether that one's open page agrees too is left out: anyone can put a point after a guess at another's text.
+        """
+        full_pages = {point: self._full_pages_backwards(point) for point in self.points}
+        ends: defaultdict[int | Node, list[int]] = defaultdict(list)
+        own_last = {point: next(pages) for point, pages in full_pages.items()}
+        for point, last in own_last.items():
+            ends[last].append(point.end)
+        for neighbours in ends.values():
+            neighbours.sort()
+
+        found = {}
+        for point, last in own_last.items():
+            if shorter := bisect_left(ends[last], point.end):
+                found[point] = ends[last][shorter - 1]
+            else:
+                found[point] = next((ends[page][-1] for page in full_pages[point] if page in ends), 0)
+        return found
+
+    def _full_pages_backwards(self, point: Node) -> Iterator[int | Node]:
+        """And last the root, which stands for the start."""
+        for node in point.upwards():
+            yield from reversed(node.pages)
+        assert node.parent
+        yield node.parent
 
     def forget(self, leaf: Node) -> None:
         """Removes a node that is not live and has no children."""
@@ -173,8 +202,8 @@ class Tree:
         filled = position // self._memory.page_tokens - node.start // self._memory.page_tokens
         upper = self._attach(Node(node.parent, node.start, node.ids[:cut], live=node.live, used=node.used))
         upper.pages, node.pages = node.pages[:filled], node.pages[filled:]
-        upper.lost = {lost for lost in node.lost if lost <= position}
-        node.lost -= upper.lost
+        upper.lost = {end: guards for end, guards in node.lost.items() if end <= position}
+        node.lost = {end: guards for end, guards in node.lost.items() if end > position}
         upper.text_ends = {end: answered for end, answered in node.text_ends.items() if end <= position}
         node.text_ends = {end: answered for end, answered in node.text_ends.items() if end > position}
         node.parent = upper

@@ -1,28 +1,33 @@
-"""What a client is told does not depend on a secret that it has not guessed in full, while the cache has room."""
+"""What a client is told does not depend on a secret that it has not guessed in full."""
 
 import random
 
 import pytest
 
-from leyden.cache.matching import BLOCK_TOKENS
+from leyden.cache.keys import pack
+from leyden.cache.matching import BLOCK_TOKENS, Miss, Query
 from tests.engine.scheduling.simulation import Simulation
 
 SECRET_TOKENS = 8
 
 
-def attack(seed, secret, folder):
+def attack(seed, secret, folder, capacity=10**8, victim_returns=True):
     """All that a client sees in one random attack. Its moves are the same whatever the secret is."""
     rng = random.Random(seed)
     start = rng.choice([0, 1, 2]) * BLOCK_TOKENS + rng.randint(1, BLOCK_TOKENS - SECRET_TOKENS)
     before, after = list(range(100, 100 + start)), list(range(1000, 1000 + rng.choice([0, 0, 5, 100])))
     boundaries = sorted(rng.sample(range(start + 1), 2))
     options = {"slot_bytes": rng.choice([0, 128]), "step_tokens": rng.choice([3, 64]), "checked": False}
+    options["capacity"] = capacity
     on_disk = rng.random() < 0.3
     simulation = Simulation(folder=folder if on_disk else None, **options)
     moves = rng.choices(["guess", "guess", "twice", "cancel", "victim", "cancelled victim", "idle", "restart"], k=40)
+    if not victim_returns:
+        moves = [move for move in moves if not move.endswith("victim") and move != "idle"]
+        simulation.cached(before + secret + after, boundaries=boundaries)
 
     seen = []
-    for move in ["victim", *moves]:
+    for move in ["victim", *moves] if victim_returns else moves:
         # The first digits are right or wrong as it happens, but the last is never among those that are guessed.
         guess = before + rng.choices([1, 1, 1, 2], k=rng.randint(1, SECRET_TOKENS)) + rng.choice([[], [5], after])
         steps, reply = rng.choice([0, 1, 3, 20]), rng.choice([1, 4])
@@ -52,6 +57,29 @@ def test_nearly_right_guesses_are_told_the_same_as_wrong_ones(seed, tmp_path):
     nearly_guessed = attack(seed, [1] * (SECRET_TOKENS - 1) + [3], tmp_path / "a")
     never_guessed = attack(seed, [4] * SECRET_TOKENS, tmp_path / "b")
     assert nearly_guessed == never_guessed
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_what_a_full_cache_evicts_tells_nothing_of_a_text_that_it_holds(seed, tmp_path):
+    """One who guesses all but the last token shares the text's own snapshot, so the last two are wrong."""
+    full = {"capacity": [1500, 3000][seed % 2], "victim_returns": False}
+    nearly_guessed = attack(seed, [1] * (SECRET_TOKENS - 2) + [3, 3], tmp_path / "a", **full)
+    never_guessed = attack(seed, [4] * SECRET_TOKENS, tmp_path / "b", **full)
+    assert nearly_guessed == never_guessed
+
+
+def test_an_evicted_snapshot_is_missed_only_by_a_prompt_that_could_have_resumed_there():
+    simulation, prompt = Simulation(checked=False), list(range(100, 140))
+    simulation.cached(prompt)
+    while simulation.cache.tree.points:
+        simulation.cache.evict()
+    simulation.cache.observe_text("", pack(prompt[:-1]))  # as anyone can bring about
+
+    def miss(tokens):
+        return simulation.cache.match(Query("", pack(tokens), len(tokens) - 1)).miss
+
+    assert miss(prompt) == Miss("evicted", 39)
+    assert miss([*prompt[:-1], 5]).reason == "not_kept"
 
 
 @pytest.mark.parametrize("slot_bytes", [0, 128])
