@@ -1,6 +1,9 @@
 """A stand-in for a model, whose state is simply what it has read. A wrong page or snapshot shows at once."""
 
 import hashlib
+import zlib
+
+import numpy as np
 
 from leyden.cache.blocks import DISCARD, Blocks, Memory
 from leyden.cache.disk import DiskStore, Restore
@@ -10,6 +13,7 @@ from leyden.cache.matching import Query
 from leyden.cache.prefix import PrefixCache
 
 PAGE = 4  # tokens
+_WEIGHTS = np.random.default_rng(0).integers(2**32, size=1 << 16, dtype=np.uint32) | 1  # odd, so no token is lost
 
 
 class Store:
@@ -58,11 +62,9 @@ class Model:
 
     def _state(self, salt, tokens):
         """Each position's KV, and the recurrent state: all depend on everything before them."""
-        digest, kv = hashlib.shake_128(salt.encode()), []
-        for token in tokens:
-            digest.update(token.to_bytes(4, "little"))
-            kv.append(digest.digest(4))
-        return b"".join(kv), digest.digest(self.slots.size)
+        terms = (np.array(tokens, np.uint32) + 1) * _WEIGHTS[: len(tokens)]
+        kv = (terms.cumsum(dtype=np.uint32) + np.uint32(zlib.crc32(salt.encode()))).tobytes()
+        return kv, hashlib.shake_128(salt.encode() + pack(tokens)).digest(self.slots.size)
 
 
 class Visitor:
