@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import random
 import re
 import signal
 import socket
@@ -9,7 +10,7 @@ import subprocess
 import threading
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -17,6 +18,8 @@ import psutil
 from leyden.errors import LeydenError
 
 GRACE_SECONDS = 30
+# Below those that the system hands out: any other program could be given one of those before ours has bound it.
+_PORTS = range(15_000, 30_000)
 # Its standard input closes when its parent dies.
 _WATCHDOG = f'read _; kill -s TERM -- "-$0" || exit; sleep {GRACE_SECONDS}; kill -s KILL -- "-$0"'
 _MENTIONS_ERROR = re.compile(r"error|exception|failed|fatal|out of memory|not found|no such|^leyden:", re.IGNORECASE)
@@ -30,8 +33,13 @@ class StartError(LeydenError):
 
 
 def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    ports: list[int] = []
+    for port in random.SystemRandom().sample(_PORTS, len(_PORTS)):
+        if len(ports) == count:
+            return ports
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.append(port)
+    raise StartError(f"There are no {count} free ports from {_PORTS[0]} to {_PORTS[-1]}.")
 
 
 def free_port() -> int:
