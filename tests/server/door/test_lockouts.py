@@ -27,6 +27,7 @@ connections.HEADER_SECONDS = connections.SEND_SECONDS = intake.BODY_SECONDS = cl
 listening.DRAIN_SECONDS = 1
 """
 FEW_FILES = "import resource\nresource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))"
+FOUR_PLACES = ["--max-num-seqs", 4, "--max-queue", 0, "--threads", 1]
 ENDLESS = {"max_tokens": 200_000, "ignore_eos": True, "stream": True}
 
 
@@ -37,8 +38,8 @@ def test_the_real_deadlines_are_within_what_is_promised():
 
 @pytest.fixture(scope="module")
 def api(parrot, tmp_path_factory):
-    flags = ["--max-num-seqs", 4, "--max-queue", 0, "--threads", 1]
-    with server(parrot, tmp_path_factory.mktemp("log") / "log", *flags, first=SHORT_DEADLINES + FEW_FILES) as running:
+    log = tmp_path_factory.mktemp("log") / "log"
+    with server(parrot, log, *FOUR_PLACES, first=SHORT_DEADLINES + FEW_FILES) as running:
         yield running
 
 
@@ -100,10 +101,14 @@ def test_a_client_that_never_reads_loses_its_places(api):
     wait_for(lambda: unfinished_replies(api) == 0)
 
 
-def test_replies_that_the_engine_has_finished_hold_no_places_however_long_they_lie_unread(api):
-    before = metrics(api)["vllm:request_success_total"]
-    with posted(api, ENDLESS | {"prompt": "a", "n": 4, "logprobs": 20, "max_tokens": 150}):
-        wait_for(lambda: metrics(api)["vllm:request_success_total"] == before + 4)
+def test_replies_that_the_engine_has_finished_hold_no_places_however_long_they_lie_unread(parrot, tmp_path):
+    # With no deadline: closing the connection would cancel the replies on a slow machine, and free the places anyway.
+    patient = "from leyden.server.door import connections\nconnections.SEND_SECONDS = float('inf')"
+    with (
+        server(parrot, tmp_path / "log", *FOUR_PLACES, first=patient) as api,
+        posted(api, ENDLESS | {"prompt": "a", "n": 4, "logprobs": 20, "max_tokens": 150}),
+    ):
+        wait_for(lambda: metrics(api)["vllm:request_success_total"] == 4)
         assert api.http.post("/v1/completions", json={"prompt": "a", "n": 4}).status_code == 200
 
 
