@@ -13,7 +13,7 @@ nanobind_add_module(_kernels NOMINSIZE
   csrc/runtime/bindings.cpp csrc/runtime/mapping_guard.cpp csrc/runtime/pool.cpp
   csrc/tiers/select.cpp csrc/tiers/portable.cpp)
 if(LEYDEN_CHECKED OR CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(_kernels PRIVATE csrc/tiers/avx2.cpp csrc/tiers/avx512.cpp)
+  target_sources(_kernels PRIVATE csrc/tiers/avx512.cpp csrc/tiers/avx2.cpp csrc/tiers/avxvnni.cpp)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   target_sources(_kernels PRIVATE csrc/tiers/neon.cpp)
 endif()

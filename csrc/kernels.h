@@ -23,7 +23,7 @@ enum class Format {
   kF32, kBF16, kScaledBF16, kFP8, kNVFP4, kF16, kFP8Rows,
   kQ4_0, kQ5_0, kQ5_1, kQ8_0, kQ4_K, kQ5_K, kQ6_K, kMXFP4, kGgufNVFP4,
 };
-enum class Ceiling { kRead, kFloat, kShort, kByte };
+enum class Ceiling { kRead, kFloat, kShort, kByte, kTiles };
 
 // The least that a row of a format can hold.
 struct Block {

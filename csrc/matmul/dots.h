@@ -41,9 +41,10 @@ template <class Dot>
 struct OneLane {
   const uint8_t* const* tokens;
   int64_t at;  // the unit's first byte
+  LEYDEN_INLINE const uint8_t* address(int t, int v) const { return tokens[t] + at + v * sizeof(uint32_t); }
   LEYDEN_INLINE U operator()(int t, int v) const {
     uint32_t word;
-    std::memcpy(&word, tokens[t] + at + v * sizeof word, sizeof word);
+    std::memcpy(&word, address(t, v), sizeof word);
     return from_lanes<Dot>(U{} + word);
   }
 };
@@ -201,7 +202,7 @@ struct ByteUnits {
 
   static LEYDEN_INLINE void encode_step(const float* x, X& unit, U& signs) {
     F columns[16], peak = {}, poison = {};
-    load_columns(x, columns);
+    load_columns<16>(x, columns);
     LEYDEN_UNROLL for (const F v : columns) {
       peak = max_of(size_of(v), peak);
       poison = mul_add(v, F{}, poison);  // NaN if an input is not finite, which rounding must not hide

@@ -42,14 +42,32 @@ Encoded encode_rows(Pool& pool, In x, bool by_lane) {
   return {out, by_lane};
 }
 
-// How many rows make one task: a panel's worth, or enough of a stream to hide its start.
+// A matrix's rows, cut into bands that differ by at most one grain.
+class Bands {
+ public:
+  // `sets` is how many such matrices, or parts of the tokens, the threads share at once.
+  Bands(int64_t rows, int64_t grain, int64_t most_rows, int64_t sets, int64_t threads) : rows_(rows), grain_(grain) {
+    count_ = std::max(ceil_div(grains(), std::max<int64_t>(1, most_rows / grain)), ceil_div(kTasksPerThread * threads, sets));
+    if (count_ * sets < kEvenTasksPerThread * threads) count_ = round_up(count_, threads / std::gcd(threads, sets));
+    count_ = std::min(count_, grains());
+  }
+
+  int64_t count() const { return count_; }
+  int64_t first_row(int64_t band) const { return std::min(rows_, grains() * band / count_ * grain_); }
+
+ private:
+  int64_t grains() const { return ceil_div(rows_, grain_); }
+
+  int64_t rows_, grain_, count_;
+};
+
+// One task takes a panel's worth of rows, or enough of a stream to hide its start.
 template <class Fmt>
-int64_t band_rows(const Matrix& m, int64_t tokens, int64_t most) {
+Bands bands_of(const Matrix& m, int64_t tokens, int64_t sets, int64_t threads) {
   using Dot = typename Fmt::Dot;
-  if (!needs_a_panel<Dot>(tokens)) return round_up(std::clamp<int64_t>(kStreamBytes / m.row_bytes(), 1, most), kStreams);
+  if (!needs_a_panel<Dot>(tokens)) return {m.rows, kStreams, kStreamBytes / m.row_bytes(), sets, threads};
   const int64_t units = slab_steps<Dot>(ceil_div(m.columns, Dot::kColumns)) * Dot::kUnits;
-  const int64_t rows = std::min<int64_t>(kPanelBytes / (units * sizeof(typename Dot::W)), most);
-  return std::max<int64_t>(1, rows / Panel<Dot>::kTileRows) * Panel<Dot>::kTileRows;
+  return {m.rows, Panel<Dot>::kTileRows, kPanelBytes / (units * int64_t{sizeof(typename Dot::W)}), sets, threads};
 }
 
 template <class Fmt>
@@ -61,7 +79,7 @@ void multiply_in_passes(const Band& band, const Token* tokens, int64_t count) {
   }
 }
 
-template <class Fmt>
+template <class Fmt, template <class> class Fold>
 void multiply_rows(const Matrix& m, int64_t first, int64_t end, const Token* tokens, int64_t count, bool by_lane) {
   using Dot = typename Fmt::Dot;
   const int64_t steps = ceil_div(m.columns, Dot::kColumns), bytes = m.row_bytes(), scales = m.row_scales();
@@ -85,7 +103,7 @@ void multiply_rows(const Matrix& m, int64_t first, int64_t end, const Token* tok
     if constexpr (std::is_same_v<Fmt, NVFP4> && !kWideSums)
       if (std::none_of(tokens, tokens + count, [](const Token& token) { return *token.scales != 0; }))
         return multiply_panels<ByteDot<true>>(band, last, fill_panel<SignedNVFP4>, tokens, count);
-    return multiply_panels<Dot>(band, last, fill_panel<Fmt>, tokens, count);
+    return multiply_panels<Dot, Fold<Dot>>(band, last, fill_panel<Fmt>, tokens, count);
   }
 
   Token reordered[Dot::kTiling.most_direct];
@@ -107,7 +125,8 @@ template <class Dot>
 struct EncodedFor : Encoded {};
 
 // For each product and each of its pairs: y[pair.y] = matrix * x[pair.x].
-inline void multiply(Pool& pool, std::span<const Product> products, std::span<const RowPair> pairs, In x, Out y) {
+template <template <class> class Fold = Plain>
+void multiply(Pool& pool, std::span<const Product> products, std::span<const RowPair> pairs, In x, Out y) {
   struct Task {
     const Matrix* matrix;
     int64_t first_row, end_row, first_token, end_token;
@@ -131,27 +150,30 @@ inline void multiply(Pool& pool, std::span<const Product> products, std::span<co
         const uint8_t* units = encoded.rows[pairs[i].x];
         tokens[i] = {units, reinterpret_cast<const float*>(units + encoded.rows.width), y[pairs[i].y]};
       }
-      const int64_t each = band_rows<Fmt>(m, product.count, ceil_div(m.rows, wanted_tasks));
+      const Bands bands = bands_of<Fmt>(m, product.count, std::ssize(products), pool.threads());
       const int64_t most_parts = std::max<int64_t>(1, product.count / kLeastPanelTokens);
-      const int64_t parts = std::min(most_parts, ceil_div(wanted_tasks, ceil_div(m.rows, each)));
+      const int64_t parts = std::min(most_parts, ceil_div(wanted_tasks, bands.count()));
       for (int64_t part = 0; part < parts; ++part) {
         const int64_t first = product.first + product.count * part / parts;
         const int64_t end = product.first + product.count * (part + 1) / parts;
-        for (int64_t row = 0; row < m.rows; row += each)
-          tasks.push_back({&m, row, std::min(m.rows, row + each), first, end, encoded.by_lane});
+        for (int64_t band = 0; band < bands.count(); ++band)
+          tasks.push_back({&m, bands.first_row(band), bands.first_row(band + 1), first, end, encoded.by_lane});
       }
     });
   }
   pool.run(std::ssize(tasks), [&](int64_t i) {
     const Task& task = tasks[i];
     with_format(task.matrix->format, [&]<class Fmt>() {
-      multiply_rows<Fmt>(*task.matrix, task.first_row, task.end_row, tokens.data() + task.first_token,
-                         task.end_token - task.first_token, task.by_lane);
+      multiply_rows<Fmt, Fold>(*task.matrix, task.first_row, task.end_row, tokens.data() + task.first_token,
+                               task.end_token - task.first_token, task.by_lane);
     });
   });
 }
 
-inline void linear(Pool& pool, In x, const Matrix& matrix, Out y) {
+using Multiply = void (*)(Pool&, std::span<const Product>, std::span<const RowPair>, In, Out);
+
+template <Multiply multiply>
+void linear(Pool& pool, In x, const Matrix& matrix, Out y) {
   if (x.count == 0) return;
   std::vector<RowPair> pairs(x.count);
   for (int64_t row = 0; row < x.count; ++row) pairs[row] = {row, row};

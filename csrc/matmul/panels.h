@@ -73,16 +73,23 @@ LEYDEN_INLINE void for_tile(const Body& body) {
     LEYDEN_UNROLL for (int t = 0; t < T; ++t) body(r, t);
 }
 
+// How a tile folds a panel's units: as its arithmetic does, or else as in paired.h.
+template <class Dot>
+struct Plain {
+  static constexpr int kTokensTogether = 1;
+  static LEYDEN_INLINE void add(const typename Dot::W* w, const auto& x, auto& sums) { Dot::add(w, x, sums); }
+};
+
 // Inlined into the loops around it, this is several per cent slower.
-template <class Dot, int T>
+template <class Dot, class Fold, int T>
 __attribute__((noinline)) void multiply_tile(const Band& band, Panel<Dot>& panel, int64_t tile, const Token* tokens,
                                              const Token* upcoming) {
-  constexpr int R = Panel<Dot>::kVectors;
+  constexpr int R = Panel<Dot>::kVectors, kFolded = round_up(T, Fold::kTokensTogether);
   constexpr int64_t kStepBytes = Dot::kUnits * kVectorsIn<typename Dot::X> * sizeof(uint32_t);  // of one lane
   const typename Dot::W* weights = panel.units + tile * kLanes * panel.turn_units();
   const int64_t first_run = panel.from / panel.run;
-  const uint8_t* x[T];
-  LEYDEN_UNROLL for (int t = 0; t < T; ++t) x[t] = tokens[t].x;
+  const uint8_t* x[kFolded];
+  LEYDEN_UNROLL for (int t = 0; t < kFolded; ++t) x[t] = tokens[std::min(t, T - 1)].x;
 
   F partial[kLaneBits + 1][R][T];  // at each level of the tree, the sum that waits for its partner
   for (int turn = 0; turn < kLanes; ++turn, weights += panel.turn_units()) {
@@ -96,13 +103,14 @@ __attribute__((noinline)) void multiply_tile(const Band& band, Panel<Dot>& panel
     auto& between_runs = partial[kLaneBits];
     for (int64_t begin = 0, run = first_run;; begin += panel.run, ++run) {
       const int64_t end = std::min(steps, begin + panel.run);
-      typename Dot::Sums sums[R][T] = {};
+      typename Dot::Sums sums[R][kFolded] = {};
       int64_t at = (first_step + begin) * kStepBytes;
       for (int64_t step = begin; step < end; ++step, at += kStepBytes) {
         asm("" : "+r"(at));  // one index for all tokens: the compiler would rather move a pointer for each
         LEYDEN_UNROLL for (int u = 0; u < Dot::kUnits; ++u)
-          Dot::add(weights + (step * Dot::kUnits + u) * R, OneLane<Dot>{x, at + u * kStepBytes / Dot::kUnits}, sums);
+          Fold::add(weights + (step * Dot::kUnits + u) * R, OneLane<Dot>{x, at + u * kStepBytes / Dot::kUnits}, sums);
       }
+      if constexpr (Fold::kTokensTogether > 1) Fold::part_tokens(sums);
       if (begin == 0)
         for_tile<R, T>([&](int r, int t) { totals[r][t] = Dot::close(sums[r][t], tokens[t].scales + run, F{}); });
       else
@@ -181,7 +189,7 @@ template <class Dot>
 using FillPanel = void (*)(const Band&, const Band&, const Panel<Dot>&);
 
 // For more tokens than a tile has, with their inputs by lane.
-template <class Dot>
+template <class Dot, class Fold = Plain<Dot>>
 void multiply_panels(const Band& band, const Band& last, FillPanel<Dot> fill, const Token* tokens, int64_t count) {
   constexpr int kTokens = Dot::kTiling.tokens;
   const int64_t slab = slab_steps<Dot>(band.steps), tiles = ceil_div(band.rows, Panel<Dot>::kTileRows);
@@ -200,12 +208,14 @@ void multiply_panels(const Band& band, const Band& last, FillPanel<Dot> fill, co
       panel.lane_steps[turn] = panel.to - panel.from - only_padding;
     }
     fill(band, last, panel);
+    if constexpr (Fold::kTokensTogether > 1)
+      for (auto& unit : std::span(panel.units, tiles * kLanes * panel.turn_units())) Fold::rearrange(unit);
     for (int64_t group = 0; group < groups; ++group) {
       const int64_t first = count * group / groups, end = count * (group + 1) / groups;
       const Token* upcoming = tokens + std::min(end, count - kTokens);
       for (int64_t tile = 0; tile < tiles; ++tile)
         with_constant<kTokens, (kTokens + 1) / 2>(end - first, [&]<int T>() {
-          multiply_tile<Dot, T>(band, panel, tile, tokens + first, tile == 0 ? upcoming : nullptr);
+          multiply_tile<Dot, Fold, T>(band, panel, tile, tokens + first, tile == 0 ? upcoming : nullptr);
         });
     }
   }

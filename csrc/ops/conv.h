@@ -2,10 +2,12 @@
 // current token. A sequence's state is its last inputs, oldest first, as [tap - 1][channel].
 
 inline void conv(Pool& pool, In x, In taps, const float* bias, Out states, Segments segments, Out y) {
-  const int64_t blocks = ceil_div(x.width, kConvChannelsPerTask), kept = taps.count - 1;
+  const int64_t share = round_up(ceil_div(x.width * std::ssize(segments), pool.threads()), kLanes);
+  const int64_t each = std::clamp(share, kLeastConvChannels, kMostConvChannels);
+  const int64_t blocks = ceil_div(x.width, each), kept = taps.count - 1;
   pool.run(std::ssize(segments) * blocks, [&](int64_t task) {
     const Segment& segment = segments[task / blocks];
-    const int64_t begin = task % blocks * kConvChannelsPerTask, end = std::min(x.width, begin + kConvChannelsPerTask);
+    const int64_t begin = task % blocks * each, end = std::min(x.width, begin + each);
     const auto state = [&](int64_t i) { return states[segment.slot] + i * x.width; };
     const auto input = [&](int64_t t) -> const float* { return t < 0 ? state(kept + t) : x[segment.row + t]; };
 

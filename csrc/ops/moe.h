@@ -24,7 +24,8 @@ inline void route(Pool& pool, In logits, const float* bias, bool softmax, bool n
 }
 
 // A token's experts are added in the order in which it chose them, whatever else is in the step.
-inline void moe(Pool& pool, const Moe& in, Out y) {
+template <Multiply multiply>
+void moe(Pool& pool, const Moe& in, Out y) {
   const int64_t experts = std::ssize(in.up), picks = in.chosen.width, total = in.x.count * picks;
   const int64_t inner = in.up[0].rows;
 

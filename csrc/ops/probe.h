@@ -11,7 +11,7 @@ double spin(int per_lane, const Step& step) {
   return 12.0 * kTurns * kLanes * per_lane;
 }
 
-// Returns the bytes read, or the multiply-adds done.
+// Returns the bytes read, or the multiply-adds done: none on tiles, which only the AMX tier has.
 inline double probe(Pool& pool, Ceiling kind, In memory) {
   std::vector<double> done(kind == Ceiling::kRead ? memory.count : 64 * pool.threads());
   pool.run(std::ssize(done), [&](int64_t task) {

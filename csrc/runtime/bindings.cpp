@@ -82,6 +82,7 @@ struct OwnedGuard {
 struct Layout {
   std::vector<Segment> segments;
   int64_t rows = 0, slots = 0, pages = 0;
+  mutable int64_t slot_limit = INT64_MAX, page_limit = INT64_MAX;
 
   using Listed = std::vector<std::tuple<int32_t, int32_t, int32_t, std::vector<int32_t>, int32_t>>;
 
@@ -98,6 +99,19 @@ struct Layout {
       slots = std::max(slots, int64_t{slot} + 1);
     }
   }
+
+  // Whether it lies within so many. The least is remembered, for `assign`.
+  bool within_slots(int64_t count) const { return slots <= (slot_limit = std::min(slot_limit, count)); }
+  bool within_pages(int64_t count) const { return pages <= (page_limit = std::min(page_limit, count)); }
+
+  // In place, so that recorded kernels see the change. Nothing that they were checked for may differ.
+  void assign(const Layout& other) {
+    REQUIRE(std::ranges::equal(segments, other.segments, {}, &Segment::count, &Segment::count));
+    REQUIRE(other.slots <= slot_limit && other.pages <= page_limit);
+    std::ranges::copy(other.segments, segments.begin());
+    slots = other.slots;
+    pages = other.pages;
+  }
 };
 
 // The arguments of kernels that this thread has collected, and which must outlive their calls.
@@ -108,6 +122,13 @@ struct Hold {
     for (size_t i = 1; held && i < count; ++i) held->push_back(nb::borrow(arguments[i]));
   }
   static void postcall(PyObject**, size_t, nb::handle) {}
+};
+
+// Kernels that can be run any number of times, on whatever their arguments hold by then.
+struct Recording {
+  const void* owner;
+  std::vector<nb::object> arguments;
+  std::vector<BoundKernel> kernels;
 };
 
 // For one thread at a time.
@@ -147,7 +168,7 @@ class Cpu {
   void conv(In x, In taps, Vector<float> bias, Out states, const Layout& layout, Out y) {
     REQUIRE(same_shape(x, y) && x.count == layout.rows);
     REQUIRE(taps.count > 0 && taps.width == x.width && length(bias) == x.width);
-    REQUIRE(states.count >= layout.slots && states.width == (taps.count - 1) * x.width);
+    REQUIRE(layout.within_slots(states.count) && states.width == (taps.count - 1) * x.width);
     run(kernels_.conv, x, taps, bias.data(), states, Segments(layout.segments), y);
   }
 
@@ -157,7 +178,7 @@ class Cpu {
     REQUIRE(same_shape(x, y) && same_shape(b, c) && x.count == layout.rows && b.count == x.count && dt.count == x.count);
     REQUIRE(heads > 0 && length(a) == heads && length(d) == heads && length(dt_bias) == heads);
     REQUIRE(groups > 0 && heads % groups == 0 && b.width % groups == 0 && x.width % heads == 0);
-    REQUIRE(states.count >= layout.slots && states.width == x.width * (b.width / groups));
+    REQUIRE(layout.within_slots(states.count) && states.width == x.width * (b.width / groups));
     run(kernels_.scan, Scan{x, b, c, dt, a.data(), d.data(), dt_bias.data(), groups, states, layout.segments}, y);
   }
 
@@ -168,7 +189,7 @@ class Cpu {
     REQUIRE(v.count == layout.rows && k.count == v.count && dt.count == v.count);
     REQUIRE(heads > 0 && length(a) == heads && length(dt_bias) == heads && v.width % heads == 0);
     REQUIRE(key_heads > 0 && heads % key_heads == 0 && k.width % key_heads == 0);
-    REQUIRE(states.count >= layout.slots && states.width == v.width * (k.width / key_heads));
+    REQUIRE(layout.within_slots(states.count) && states.width == v.width * (k.width / key_heads));
     run(kernels_.delta, Delta{q, k, v, dt, beta, a.data(), dt_bias.data(), key_heads, tiled, states, layout.segments}, y);
   }
 
@@ -235,21 +256,37 @@ class Cpu {
 
   double probe(Ceiling kind, In memory) { return kernels_.probe(pool_, kind, memory); }
 
-  nb::object queued(const nb::callable& calls) {
+  // Starts a rehearsal anew, and returns the rounds of the last.
+  std::vector<std::tuple<int64_t, double, double>> rehearse() {
+    std::vector<std::tuple<int64_t, double, double>> rounds;
+    if (pool_.rehearsal)
+      for (const auto& round : *pool_.rehearsal) rounds.emplace_back(round.tasks, round.seconds, round.busiest_seconds);
+    pool_.rehearsal.emplace();
+    return rounds;
+  }
+
+  // What `calls` returns, and the kernels that it called. None of them has run.
+  std::tuple<nb::object, Recording> record(const nb::callable& calls) {
     REQUIRE(!held);
-    std::vector<nb::object> arguments;
+    Recording recording{this, {}, {}};
     nb::object result;
-    held = &arguments;
+    held = &recording.arguments;
     try {
       result = calls();
     } catch (...) {
       held = nullptr;
-      queue.clear();
+      queue.take();
       throw;
     }
     held = nullptr;
-    flush();
-    return result;
+    recording.kernels = queue.take();
+    return {result, std::move(recording)};
+  }
+
+  void play(const Recording& recording) {
+    REQUIRE(!held && recording.owner == this);
+    const nb::gil_scoped_release unlocked;
+    queue.run(recording.kernels);
   }
 
   Queue queue;
@@ -263,7 +300,7 @@ class Cpu {
 
   Attention paged(In k, In v, int64_t head_dim, Rows<uint8_t> pages, const Layout& layout) const {
     REQUIRE(same_shape(k, v) && k.count == layout.rows && head_dim > 0 && k.width > 0 && k.width % head_dim == 0);
-    REQUIRE(pages.count >= layout.pages && pages.width == k.width / head_dim * head_page_bytes(head_dim, narrow_kv_));
+    REQUIRE(layout.within_pages(pages.count) && pages.width == k.width / head_dim * head_page_bytes(head_dim, narrow_kv_));
     REQUIRE(reinterpret_cast<uintptr_t>(pages.data) % 4 == 0 && pages.stride % 4 == 0);
     return {{}, k, v, head_dim, pages, layout.segments, narrow_kv_};
   }
@@ -281,7 +318,7 @@ class Cpu {
 
   void flush() {
     const nb::gil_scoped_release unlocked;
-    queue.run();
+    queue.run(queue.take());
   }
 
   const Kernels& kernels_;
@@ -336,7 +373,8 @@ NB_MODULE(_kernels, m) {
       .value("read", Ceiling::kRead)
       .value("float32", Ceiling::kFloat)
       .value("int16", Ceiling::kShort)
-      .value("int8", Ceiling::kByte);
+      .value("int8", Ceiling::kByte)
+      .value("bfloat16", Ceiling::kTiles);
   nb::class_<OwnedMatrix>(m, "Matrix")
       .def(nb::init<Format, Bytes, std::optional<Bytes>, float>(), "format"_a, "data"_a, "scales"_a.none(), "scale"_a)
       .def_prop_ro("rows", [](const OwnedMatrix& w) { return w.matrix.rows; });
@@ -346,15 +384,18 @@ NB_MODULE(_kernels, m) {
   nb::class_<OwnedGuard>(m, "MappingGuard")
       .def(nb::init<Vector<uint8_t>>(), "buffer"_a.noconvert())  // a converted array would be a copy
       .def_prop_ro("faulted", [](const OwnedGuard& owned) { return owned.guard.faulted(); });
-  nb::class_<Layout>(m, "Layout").def(nb::init<const Layout::Listed&>());
+  nb::class_<Layout>(m, "Layout").def(nb::init<const Layout::Listed&>()).def("assign", &Layout::assign);
+  nb::class_<Recording>(m, "Recording");
   const nb::call_policy<Hold> hold{};
   nb::class_<Cpu>(m, "Cpu")
       .def(nb::init<const std::string&, int, bool>())
       .def("scale_rows", &Cpu::scale_rows, hold)
-      .def("queued", &Cpu::queued)
+      .def("record", &Cpu::record)
+      .def("play", &Cpu::play)
       .def("seconds", [](const Cpu& cpu) { return cpu.queue.seconds; })
       .def("itemise", [](Cpu& cpu) { return cpu.queue.itemise = true, std::exchange(cpu.queue.items, {}); })
       .def("probe", &Cpu::probe)
+      .def("rehearse", &Cpu::rehearse)
       .def("add", &Cpu::add, hold)
       .def("linear", &Cpu::linear, hold)
       .def("route", &Cpu::route, hold)

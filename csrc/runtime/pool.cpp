@@ -1,5 +1,6 @@
 #include "runtime/pool.h"
 
+#include <algorithm>
 #include <chrono>
 #include <utility>
 
@@ -73,6 +74,7 @@ void Pool::stop() {
 
 void Pool::dispatch(int64_t count, Call call, const void* task) {
   const FloatMode mode;
+  if (rehearsal) return rehearse(count, call, task);
   if (count <= 1 || workers_.empty()) {
     for (int64_t i = 0; i < count; ++i) call(task, i);
     return;
@@ -95,10 +97,25 @@ void Pool::dispatch(int64_t count, Call call, const void* task) {
   if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
 }
 
+void Pool::rehearse(int64_t count, Call call, const void* task) {
+  Round round{count, 0, 0};
+  std::vector<double> busy(threads());
+  for (int64_t i = 0; i < count; ++i) {
+    const auto began = std::chrono::steady_clock::now();
+    call(task, i);
+    const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
+    round.seconds += seconds;
+    round.busiest_seconds = std::max(round.busiest_seconds, *std::ranges::min_element(busy) += seconds);
+  }
+  rehearsal->push_back(round);
+}
+
 void Pool::work(int thread) {
   try {
     for (int k = 0; k < threads(); ++k) {
       Share& share = shares_[(thread + k) % threads()];
+      // Only looked at first: were every thread to write to every empty run, their lines would pass among all the cores.
+      if (share.next.load(std::memory_order_relaxed) >= share.end) continue;
       for (int64_t i; (i = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;) call_(task_, i);
     }
   } catch (...) {

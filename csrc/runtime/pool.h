@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <exception>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -26,6 +27,16 @@ class Pool {
     dispatch(count, [](const void* f, int64_t i) { (*static_cast<const Task*>(f))(i); }, &task);
   }
 
+  // One call of `run`, as it would go with a core for each thread and memory that kept up with them all.
+  struct Round {
+    int64_t tasks;
+    double seconds, busiest_seconds;  // of all the tasks, and of the thread that has most to do
+  };
+
+  // While this holds a list, the caller runs every task itself and notes each round. It shows on a small machine
+  // how the work would be shared on a large one.
+  std::optional<std::vector<Round>> rehearsal;
+
  private:
   using Call = void (*)(const void*, int64_t);
   struct alignas(128) Share {
@@ -34,6 +45,7 @@ class Pool {
   };
 
   void dispatch(int64_t count, Call call, const void* task);
+  void rehearse(int64_t count, Call call, const void* task);
   void work(int thread);
   void serve(int thread);
   uint64_t await_round(uint64_t seen);

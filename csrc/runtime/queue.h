@@ -4,10 +4,14 @@
 
 #include <chrono>
 #include <functional>
+#include <span>
 #include <utility>
 #include <vector>
 
 namespace leyden {
+
+// With its arguments.
+using BoundKernel = std::function<void()>;
 
 class Queue {
  public:
@@ -15,12 +19,12 @@ class Queue {
   double seconds = 0;         // in all kernels so far
   std::vector<double> items;  // with `itemise`, in each
 
-  void add(std::function<void()> kernel) { kernels_.push_back(std::move(kernel)); }
-  void clear() { kernels_.clear(); }
+  void add(BoundKernel kernel) { kernels_.push_back(std::move(kernel)); }
+  std::vector<BoundKernel> take() { return std::exchange(kernels_, {}); }
 
-  void run() {
+  void run(std::span<const BoundKernel> kernels) {
     auto last = std::chrono::steady_clock::now();
-    for (const auto& kernel : std::exchange(kernels_, {})) {
+    for (const auto& kernel : kernels) {
       kernel();
       const auto began = std::exchange(last, std::chrono::steady_clock::now());
       const double taken = std::chrono::duration<double>(last - began).count();
@@ -30,7 +34,7 @@ class Queue {
   }
 
  private:
-  std::vector<std::function<void()>> kernels_;
+  std::vector<BoundKernel> kernels_;
 };
 
 }  // namespace leyden

@@ -31,6 +31,7 @@ class Scratch {
   static constexpr bool kChecked = false;
 #endif
   static constexpr std::align_val_t kAlignment{64};
+  static constexpr size_t kHugePagesFrom = 8 << 20;  // a tile writes to a page of each token's row
 
   // A large block is its own mapping: malloc would keep the blocks that it outgrew, and memory would depend on history.
   static bool mapped(size_t bytes) { return !kChecked && bytes >= 128 << 10; }
@@ -40,6 +41,9 @@ class Scratch {
     void* data = mapped(bytes) ? mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0)
                                : ::operator new(bytes, kAlignment);
     if (data == MAP_FAILED) throw std::bad_alloc();
+#if defined(MADV_HUGEPAGE)
+    if (mapped(bytes) && bytes >= kHugePagesFrom) madvise(data, bytes, MADV_HUGEPAGE);
+#endif
     data_ = data;
     bytes_ = bytes;
   }

@@ -15,9 +15,21 @@ namespace {
 #include "ops/attention.h"
 #include "ops/sample.h"
 #include "ops/probe.h"
-}  // namespace
 
-extern const Kernels kKernels = {
-    kName, scale_rows, linear, route, moe, conv, scan, delta, remember, attention, rope, rms_norm,
+constexpr Kernels kOps = {
+    kName, scale_rows, linear<multiply<>>, route, moe<multiply<>>, conv, scan, delta, remember, attention, rope, rms_norm,
     add, relu2, silu_gate, sigmoid_gate, unzip, log_softmax, sample, probe,
 };
+
+// A tier that is this one with other matrix products.
+template <Multiply multiply>
+constexpr Kernels with_products(const char* name) {
+  Kernels kernels = kOps;
+  kernels.name = name;
+  kernels.linear = linear<multiply>;
+  kernels.moe = moe<multiply>;
+  return kernels;
+}
+}  // namespace
+
+extern const Kernels kKernels = kOps;

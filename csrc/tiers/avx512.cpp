@@ -1,4 +1,4 @@
-// The AVX-512 VNNI tier. portable.cpp says what each primitive means.
+// The AVX-512 VNNI tier, and the AMX tier. portable.cpp says what each primitive means.
 #include "tiers/tier.h"
 #include "tiers/x86.h"
 
@@ -35,7 +35,7 @@ LEYDEN_INLINE __m512i look_up(__m128i table, U index) {
   return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), (__m512i)index);
 }
 
-// As in avx2.cpp.
+// As in avx2_vectors.h.
 LEYDEN_INLINE void widen_e4m3(U codes, U* out) {
   const U exponent = codes >> 3 & 0x0F0F0F0F;
   const __m512i low = look_up(LEYDEN_POWERS_LOW, exponent), high = look_up(LEYDEN_POWERS_HIGH, exponent);
@@ -89,6 +89,24 @@ LEYDEN_INLINE F from_f16(U h) { return (F)_mm512_cvtph_ps(_mm512_cvtepi32_epi16(
 }  // namespace
 
 #include "tiers/all.h"
+
+// The AMX tier is this one with other matrix products.
+namespace amx {
+namespace {
+#include "tiers/amx.h"
+
+#include "matmul/amx/linear.h"
+#include "matmul/amx/probe.h"
+
+constexpr Kernels with_tiles() {
+  Kernels kernels = with_products<multiply_on_tiles>("amx");
+  kernels.probe = probe_with_tiles;
+  return kernels;
+}
+}  // namespace
+
+extern const Kernels kKernels = with_tiles();
+}  // namespace amx
 
 }  // namespace leyden::avx512
 LEYDEN_TARGET_END

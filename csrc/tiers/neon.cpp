@@ -1,4 +1,4 @@
-// The Arm tier: NEON with the dot product (Armv8.2). portable.cpp says what each primitive means.
+// The Arm tiers: NEON with the dot product (Armv8.2), and i8mm. portable.cpp says what each primitive means.
 #include <arm_neon.h>
 
 #include "tiers/tier.h"
@@ -85,6 +85,25 @@ LEYDEN_INLINE F from_f16(U h) { return (F)vcvt_f32_f16((float16x4_t)vmovn_u32((u
 }  // namespace
 
 #include "tiers/all.h"
+
+// The i8mm tier is this one with other panels, and gives the same bits. Only Linux is asked whether a CPU has it.
+#if defined(__linux__)
+namespace i8mm {
+namespace {
+
+// Sums of [a's first 8 bytes, its last 8] times [b's first 8, its last 8], a's varying more slowly.
+// In assembly, since the rest of the file is not compiled for it.
+LEYDEN_INLINE U dot_pairs(U sums, U a, U b) {
+  asm(".arch armv8.2-a+dotprod+i8mm\n\tsmmla %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
+  return sums;
+}
+
+#include "matmul/paired.h"
+}  // namespace
+
+extern const Kernels kKernels = with_products<multiply<Paired>>("i8mm");
+}  // namespace i8mm
+#endif
 
 }  // namespace leyden::neon
 LEYDEN_TARGET_END

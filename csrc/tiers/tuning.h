@@ -4,7 +4,7 @@
 
 // Ops that go row by row: the values that make a task worth handing to a thread.
 constexpr int64_t kValuesPerTask = 8192;
-constexpr int64_t kConvChannelsPerTask = 1024;
+constexpr int64_t kLeastConvChannels = 64, kMostConvChannels = 1024;  // in a task
 
 // Matrix products, for each arithmetic: a tile's sums should just fill the registers.
 struct Tiling {
@@ -12,10 +12,16 @@ struct Tiling {
   int direct_tokens;    // that share one pass over weights as they stream from memory
   int most_direct;      // tokens, before a panel pays
 };
-constexpr Tiling kFloatTiling = kRegisters == 32 ? Tiling{4, 6, 4, 8} : Tiling{2, 6, 4, 8};
-constexpr Tiling kShortTiling = kRegisters == 32 ? Tiling{4, 6, 8, 12} : Tiling{2, 5, 8, 12};
-constexpr Tiling kByteTiling = kRegisters == 32 ? Tiling{2, 6, 8, 12} : Tiling{2, 3, 8, 12};
-constexpr Tiling kBlockTiling = kRegisters == 32 ? Tiling{3, 4, 6, 12} : Tiling{2, 4, 6, 12};
+
+// The portable tier spends its time in the dot products themselves, so larger tiles would only take longer to compile.
+constexpr Tiling for_this_tier(Tiling in_32_registers, Tiling in_16) {
+  if (std::string_view(kName) == "portable") return {2, 2, 4, 4};
+  return kRegisters == 32 ? in_32_registers : in_16;
+}
+constexpr Tiling kFloatTiling = for_this_tier({4, 6, 4, 8}, {2, 6, 4, 8});
+constexpr Tiling kShortTiling = for_this_tier({4, 6, 8, 12}, {2, kWideSums ? 6 : 5, 8, 16});
+constexpr Tiling kByteTiling = for_this_tier({2, 6, 8, 16}, {2, 3, 8, 16});
+constexpr Tiling kBlockTiling = for_this_tier({3, 4, 6, 12}, {2, 4, 6, 12});
 
 constexpr int kStreams = 4;                  // rows read side by side, to keep enough reads in flight
 constexpr int64_t kStreamBytes = 256 << 10;  // of weights in a task, enough to hide the start of its streams
@@ -23,7 +29,12 @@ constexpr int kNearPrefetchBytes = 512;      // ahead of a stream of blocks, int
 constexpr int kFarPrefetchBytes = 3072;      // and into the second
 constexpr int64_t kPanelBytes = 256 << 10;   // stays in a core's second-level cache
 constexpr int64_t kLeastPanelTokens = 96;    // in a task, where a matrix has too few rows to give each thread some
-constexpr int64_t kTasksPerThread = 4;
+constexpr int64_t kTasksPerThread = 4;       // at least, so that a slow core holds up little
+constexpr int64_t kEvenTasksPerThread = 16;  // with fewer, every thread is given as many as the next
+
+// Matrix products on AMX tiles.
+constexpr int64_t kTileInputBytes = 750 << 10;  // of a task, which stay in a core's second-level cache
+constexpr int kMostTokensWithoutTiles = 4;      // of NVFP4
 
 // Attention.
 constexpr int kQueryTile = kRegisters == 32 ? 12 : 6;

@@ -92,17 +92,18 @@ LEYDEN_INLINE void transpose(U (&v)[kLanes]) {
   }
 }
 
-// Reads kLanes blocks of 16 floats: vector c gets column c of each block. Each round deals by one bit of c.
+// Reads kLanes blocks of Size floats: vector c gets column c of each block. Each round deals by one bit of c.
+template <int Size>
 LEYDEN_INLINE void load_columns(const float* x, F* columns) {
-  F spare[16];
+  F spare[Size];
   const void* from = x;
-  LEYDEN_UNROLL for (int round = 0; round < 4; ++round) {
-    F* to = round % 2 ? columns : spare;
-    LEYDEN_UNROLL for (int v = 0; v < 8; ++v) {
+  LEYDEN_UNROLL for (int rounds_left = std::countr_zero(unsigned{Size}); rounds_left > 0; --rounds_left) {
+    F* to = rounds_left % 2 ? columns : spare;
+    LEYDEN_UNROLL for (int v = 0; v < Size / 2; ++v) {
       U even, odd;
       load_dealt(static_cast<const uint8_t*>(from) + 2 * v * sizeof(F), even, odd);
       to[v] = (F)even;
-      to[8 + v] = (F)odd;
+      to[Size / 2 + v] = (F)odd;
     }
     from = to;
   }

@@ -27,6 +27,11 @@ __attribute__((no_sanitize("address", "undefined"))) V fused_multiply_add(V a, V
 #undef _mm512_madd_epi16  // wrong in SIMDe 0.7
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 
+#if !defined(_mm256_dpbusd_avx_epi32)  // SIMDe has them only under the names of AVX-512's
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32
+#endif
+
 #if !defined(_mm512_cvtepu8_epi32)  // missing from SIMDe 0.7
 template <class Byte>
 simde__m512i widened(simde__m128i v) {

@@ -74,13 +74,24 @@ def test_a_large_step_holds_the_outputs_that_were_traced(loaded, footprint):
 
 
 def test_a_small_step_holds_all_its_outputs(loaded, footprint):
-    held = loaded.ops.peak_of(lambda: run_step(loaded, SMALL_STEP_TOKENS))
-    embeddings = footprint.workspace.hidden  # so few are decoded by NumPy, outside the arena
-    assert held == SMALL_STEP_TOKENS * (footprint.workspace.all_outputs - embeddings)
+    """Its embeddings are decoded by NumPy, outside the arena, but a copy of its hidden rows is as large."""
+    ops, workspace = loaded.ops, footprint.workspace
+    batch = ops.batch([Segment(SMALL_STEP_TOKENS, 0, 0, [0])])
+    assert (
+        ops.peak_of(lambda: loaded.forward(range(SMALL_STEP_TOKENS), batch))
+        == SMALL_STEP_TOKENS * workspace.all_outputs
+    )
+    assert ops.peak_of(lambda: run_step(loaded, SMALL_STEP_TOKENS)) <= SMALL_STEP_TOKENS * (
+        workspace.hidden + workspace.predictor_outputs
+    )
 
 
 def test_the_arena_holds_a_small_step_and_logits_beside_a_paused_one(loaded, footprint):
     model, ops = loaded.model, loaded.ops
+
+    def small_step():
+        hidden = run_step(loaded, SMALL_STEP_TOKENS, slot=1)
+        ops.log_softmax(model.logits(hidden))
 
     def work():
         batch = ops.batch([Segment(LARGE_STEP_TOKENS, 0, 0, [0])])
@@ -88,7 +99,7 @@ def test_the_arena_holds_a_small_step_and_logits_beside_a_paused_one(loaded, foo
         for index in range(len(model.block_kinds)):
             stream = model.run_block(index, stream, loaded.state, batch)
             if index == 0:
-                run_step(loaded, SMALL_STEP_TOKENS, slot=1)
+                small_step()
         stream = model.final_norm(stream)
         ops.log_softmax(loaded.logits(stream, range(LOGIT_ROWS)))
 

@@ -61,15 +61,15 @@ class HostBatch:
         self.small = sum(segment.count for segment in segments) <= SMALL_STEP_TOKENS
         self._tentative = [row for s, rows in self.spans() for row in range(rows.stop - s.tentative, rows.stop)]
         self.deferred: list[tuple[Callable[..., object], list[Floats], tuple[Any, ...]]] = []
-        self._rotations: dict[tuple[float, ...], tuple[Floats, Floats]] = {}
+        self.rotations: dict[tuple[float, ...], tuple[Floats, Floats]] = {}
 
     def rotation(self, frequencies: tuple[float, ...]) -> tuple[Floats, Floats]:
         """Cosines and sines, [rows, frequencies]. The angle is a float32 product, as it was in training."""
-        if frequencies not in self._rotations:
+        if frequencies not in self.rotations:
             positions = [np.arange(s.position, s.position + s.count, dtype=np.float32) for s in self.segments]
             angles = np.outer(np.concatenate(positions), np.asarray(frequencies, np.float32)).astype(np.float64)
-            self._rotations[frequencies] = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
-        return self._rotations[frequencies]
+            self.rotations[frequencies] = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+        return self.rotations[frequencies]
 
     def spans(self) -> Iterator[tuple[Segment, slice]]:
         row = 0
@@ -92,7 +92,10 @@ class HostOps(ABC):
     logit_rows = LOGIT_ROWS
 
     def __init__(self) -> None:
-        self._output = Buffers().floats
+        self._buffers = Buffers()
+
+    def _output(self, rows: int, columns: int) -> Floats:
+        return self._buffers.floats(rows, columns)
 
     @abstractmethod
     def matrix(self, weight: Weight, exact: bool = False) -> Any: ...

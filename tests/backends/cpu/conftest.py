@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from leyden.backends.cpu import backend
+from leyden.backends.cpu import backend, replay
 from tests.backends.cpu import emulated
 from tests.conftest import unavailable
 
@@ -23,5 +23,7 @@ def arm_tier(request, arm_driver, monkeypatch):
     """A tier's name. During the test, every CpuBackend computes on an emulated Arm CPU that has that tier."""
     command = [emulated.QEMU, "-cpu", emulated.CPUS[request.param], arm_driver]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        monkeypatch.setattr(backend, "_kernels", emulated.EmulatedKernels(process))
+        kernels = emulated.EmulatedKernels(process)
+        for module in (backend, replay):
+            monkeypatch.setattr(module, "_kernels", kernels)
         yield request.param

@@ -14,7 +14,7 @@ HERE = Path(__file__).parent
 CSRC = HERE.parents[2] / "csrc"
 COMPILER = "aarch64-linux-gnu-g++"
 QEMU = "qemu-aarch64"
-CPUS = {"neon": "neoverse-n1", "portable": "cortex-a72"}  # one on which each tier is the fastest
+CPUS = {"i8mm": "max", "neon": "neoverse-n1", "portable": "cortex-a72"}  # one on which each tier is the fastest
 
 
 def build_driver(folder):

@@ -32,6 +32,6 @@ def test_every_tier_is_right_and_clean():
         "LD_PRELOAD": " ".join(run("g++", f"-print-file-name={name}") for name in ("libasan.so", "libstdc++.so")),
         "ASAN_OPTIONS": "detect_leaks=0",  # Python does not free everything at exit
     }
-    tests = ["tests/backends/cpu/test_kernels.py", "tests/backends/cpu/bits/test_ops.py"]
+    tests = [f"tests/backends/cpu/{name}.py" for name in ("test_kernels", "test_amx", "bits/test_ops")]
     options = ["-qsx", "-rp", "-p", "no:cacheprovider"]
     assert "avx512" in run(sys.executable, "-m", "pytest", *tests, *options, env=environment, cwd=ROOT)

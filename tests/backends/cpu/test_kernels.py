@@ -81,6 +81,16 @@ def weight(rng, form, rows, columns):
     )
 
 
+def in_bf16(x):
+    return x.astype(ml_dtypes.bfloat16).astype(np.float32)
+
+
+def on_the_9_bit_grid(rng, rows, columns):
+    """Inputs that the AMX tier leaves as they are for NVFP4."""
+    blocks = rng.integers(-255, 256, (rows, columns // 16, 16))
+    return np.ldexp(blocks, rng.integers(-11, -5, (*blocks.shape[:2], 1))).reshape(rows, columns).astype(np.float32)
+
+
 def on_the_8_bit_grid(rng, rows, columns, block=16):
     """Inputs that rounding to 8 bits leaves as they are."""
     blocks = rng.integers(-127, 128, (rows, columns // block, block))
@@ -90,7 +100,8 @@ def on_the_8_bit_grid(rng, rows, columns, block=16):
 
 def test_the_checked_build_has_every_tier():
     tiers = _kernels.tiers()
-    assert tiers == ["avx512", "avx2", "portable"] if "LEYDEN_TEST_KERNELS" in os.environ else tiers[-1] == "portable"
+    every = ["amx", "avx512", "avxvnni", "avx2", "portable"]
+    assert tiers == every if "LEYDEN_TEST_KERNELS" in os.environ else tiers[-1] == "portable"
 
 
 @pytest.mark.parametrize("form", [*FORMATS, "F16", "FP8_ROWS", "exact BF16", "positive NVFP4"])
@@ -101,6 +112,8 @@ def test_linear(ops, rng, form, rows, columns):
         columns += -columns % 16
     w = weight(rng, form, rows, columns)
     x = on_the_8_bit_grid(rng, 19, columns) if form == "NVFP4" else normal(rng, 19, columns + 3)[:, 3:]
+    if ops.name == "amx" and form in ("NVFP4", "FP8", "FP8_ROWS"):  # test_amx.py holds its rounding to bounds
+        x = on_the_9_bit_grid(rng, 19, columns) if form == "NVFP4" else in_bf16(x)
     x = np.abs(x) if how == ["positive"] else x
     matrix, expected = ops.matrix(w, exact=how == ["exact"]), REFERENCE.linear(x, w)
     whole = ops.linear(x, matrix)
@@ -182,7 +195,9 @@ def test_every_fp8_code_and_every_nvfp4_code_and_scale(ops):
     values = codes.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
     fp8 = Weight("FP8", codes[None])
     assert_array_equal(fp8.decode()[0], values)
-    found, whole = ops.linear(32767 * np.eye(254, dtype="f"), ops.matrix(fp8))[:, 0] / 32767, values * 64 % 1 == 0
+    unrounded = 255 if ops.name == "amx" else 32767
+    found = ops.linear(unrounded * np.eye(254, dtype="f"), ops.matrix(fp8))[:, 0] / unrounded
+    whole = values * 64 % 1 == 0
     assert_allclose(found[whole], values[whole], rtol=2e-7)
     assert_allclose(found, values, atol=1 / 64)
 

@@ -6,20 +6,15 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from leyden.backends.base import Layers, Segment
+from leyden.backends.base import SMALL_STEP_TOKENS, Layers, Segment
 from leyden.backends.cpu import _kernels
+from leyden.backends.cpu.replay import CpuBatch, RecordedStep
 from leyden.backends.host import HostBatch, HostOps
 from leyden.checkpoint.formats import Floats, Weight
 from leyden.errors import LeydenError
 
 _Bytes: TypeAlias = NDArray[np.uint8]
 _Routing: TypeAlias = tuple[NDArray[np.int32], Floats]
-
-
-class _Batch(HostBatch):
-    def __init__(self, segments: Sequence[Segment], ops: HostOps) -> None:
-        super().__init__(segments, ops)
-        self.layout = _kernels.Layout([(s.count, s.position, s.slot, s.pages, s.tentative) for s in segments])
 
 
 class CpuBackend(HostOps):
@@ -31,6 +26,13 @@ class CpuBackend(HostOps):
             raise LeydenError(f"This CPU has no kernel tier {self.name!r}; it runs {', '.join(tiers)}.")
         self._cpu = _kernels.Cpu(self.name, threads, narrow_kv)
         self._narrow_kv = narrow_kv
+        self._recorded: RecordedStep | None = None  # the last small step
+        self._embedded: list[tuple[Weight, Floats]] | None = None  # while one is recorded
+
+    def _output(self, rows: int, columns: int) -> Floats:
+        if rows > SMALL_STEP_TOKENS:
+            self._recorded = None  # it holds all of a step's outputs, and a large step needs the room
+        return super()._output(rows, columns)
 
     def kernel_seconds(self) -> float:
         return self._cpu.seconds()
@@ -50,11 +52,38 @@ class CpuBackend(HostOps):
     def page_bytes(self, kv_heads: int, head_dim: int) -> int:
         return kv_heads * _kernels.head_page_bytes(head_dim, self._narrow_kv)
 
-    def batch(self, segments: Sequence[Segment]) -> _Batch:
-        return _Batch(segments, self)
+    def batch(self, segments: Sequence[Segment]) -> CpuBatch:
+        return CpuBatch(segments, self)
 
     def queued(self, layers: Layers, tokens: Sequence[int], batch: HostBatch) -> Sequence[Floats]:
-        return self._cpu.queued(lambda: layers(tokens, batch)) if batch.small else layers(tokens, batch)
+        assert isinstance(batch, CpuBatch)
+        if not batch.small:
+            return layers(tokens, batch)
+        if self._recorded and self._recorded.suits(layers, batch):
+            self._recorded.aim_at(tokens, batch)
+        else:
+            self._recorded = None  # first, so that the two are never in memory together
+            self._recorded = self._record(layers, tokens, CpuBatch(batch.segments, self))
+        self._play(self._recorded)
+        batch.deferred = self._recorded.batch.deferred
+        return [self.take(output, range(len(output))) for output in self._recorded.outputs]
+
+    def _record(self, layers: Layers, tokens: Sequence[int], batch: CpuBatch) -> RecordedStep:
+        self._embedded = []
+        try:
+            outputs, kernels = self._cpu.record(lambda: layers(tokens, batch))
+            return RecordedStep(layers, batch, self._embedded, kernels, outputs)
+        finally:
+            self._embedded = None
+
+    def _play(self, step: RecordedStep) -> None:
+        self._cpu.play(step.kernels)
+
+    def embed(self, table: Weight, ids: Sequence[int]) -> Floats:
+        rows = super().embed(table, ids)
+        if self._embedded is not None:
+            self._embedded.append((table, rows))
+        return rows
 
     def unzip(self, x: Floats, run: int) -> tuple[Floats, Floats]:
         even, odd = (self._output(len(x), x.shape[1] // 2) for _ in range(2))
@@ -96,14 +125,14 @@ class CpuBackend(HostOps):
         self._cpu.moe(x, experts, *routing, y := self._output(len(x), experts.rows))
         return y
 
-    def conv(self, x: Floats, taps: Floats, bias: Floats, state: _Bytes, batch: _Batch) -> Floats:
+    def conv(self, x: Floats, taps: Floats, bias: Floats, state: _Bytes, batch: CpuBatch) -> Floats:
         batch.defer(self.conv, [x], taps, bias, state)
         self._cpu.conv(x, taps, bias, state.view(np.float32), batch.layout, y := self._output(*x.shape))
         return y
 
     def scan(
         self, x: Floats, b: Floats, c: Floats, dt: Floats, a: Floats, d: Floats, dt_bias: Floats, groups: int,
-        state: _Bytes, batch: _Batch,
+        state: _Bytes, batch: CpuBatch,
     ) -> Floats:  # fmt: skip
         batch.defer(self.scan, [x, b, c, dt], a, d, dt_bias, groups, state)
         y = self._output(*x.shape)
@@ -112,7 +141,7 @@ class CpuBackend(HostOps):
 
     def delta(
         self, q: Floats, k: Floats, v: Floats, dt: Floats, beta: Floats, a: Floats, dt_bias: Floats, key_heads: int,
-        tiled: bool, state: _Bytes, batch: _Batch,
+        tiled: bool, state: _Bytes, batch: CpuBatch,
     ) -> Floats:  # fmt: skip
         batch.defer(self.delta, [q, k, v, dt, beta], a, dt_bias, key_heads, tiled, state)
         y = self._output(*v.shape)
@@ -120,16 +149,16 @@ class CpuBackend(HostOps):
         return y
 
     def rope(
-        self, x: Floats, frequencies: tuple[float, ...], head_dim: int, interleaved: bool, batch: _Batch
+        self, x: Floats, frequencies: tuple[float, ...], head_dim: int, interleaved: bool, batch: CpuBatch
     ) -> Floats:
         self._cpu.rope(x, *batch.rotation(frequencies), head_dim, interleaved, y := self._output(*x.shape))
         return y
 
-    def remember(self, k: Floats, v: Floats, head_dim: int, pages: _Bytes, batch: _Batch) -> None:
+    def remember(self, k: Floats, v: Floats, head_dim: int, pages: _Bytes, batch: CpuBatch) -> None:
         self._cpu.remember(k, v, head_dim, pages, batch.layout)
 
     def attention(
-        self, q: Floats, k: Floats, v: Floats, head_dim: int, pages: _Bytes, batch: _Batch, skip: int = 0
+        self, q: Floats, k: Floats, v: Floats, head_dim: int, pages: _Bytes, batch: CpuBatch, skip: int = 0
     ) -> Floats:
         self._cpu.attention(q, k, v, head_dim, pages, batch.layout, skip, y := self._output(*q.shape))
         return y

@@ -23,6 +23,7 @@ class CpuWorkspace:
 
     peak_outputs: int  # the most outputs of ops that are alive at once
     all_outputs: int  # of every op in the forward pass
+    predictor_outputs: int  # the most that are alive at once
     hidden: int  # a row of the residual stream
     logits: int
     scratch: int  # what the kernels keep for themselves from one call to the next
@@ -30,9 +31,11 @@ class CpuWorkspace:
     def arena_bytes(self, step_tokens: int) -> int:
         """Outputs share one arena, which comes to the size of the fullest moment."""
         logits = min(step_tokens, LOGIT_ROWS) * 2 * self.logits  # and their log-probabilities
-        # A large step frees each output after its last use. A small one queues its ops, and so keeps them all.
+        # A large step frees each output after its last use. A small one is recorded, and so keeps them all.
         large_step = max(step_tokens * self.peak_outputs, step_tokens * self.hidden + logits)
-        small_step = max(min(step_tokens, SMALL_STEP_TOKENS) * self.all_outputs, logits)
+        small_rows = min(step_tokens, SMALL_STEP_TOKENS)
+        after_it = max(2 * self.logits, self.predictor_outputs)
+        small_step = small_rows * (self.all_outputs + self.hidden + after_it)
         # Small steps also run while a large one is paused between blocks, and holds its residual stream.
         paused_step = step_tokens * self.hidden if step_tokens > SMALL_STEP_TOKENS else 0
         return max(large_step, paused_step + small_step)
@@ -184,10 +187,14 @@ class CpuDryRun:
         hidden = model.forward(one_token, None)
         all_outputs = ops.outputs.total
         scratch = ops.scratch.total()
+        peak_outputs = ops.outputs.peak  # the head is left out, since it never takes a whole step's rows
+        ops.outputs.peak = ops.outputs.alive
         if model.predictor:
             # Each kind of arithmetic has its own buffer, and a quantised model's predictor is usually still BF16.
             ops.scratch.clear()
             model.predictor(one_token, hidden, None)
             scratch += ops.scratch.total()
-        peak_outputs = ops.outputs.peak  # the head is left out, since it never takes a whole step's rows
-        return CpuWorkspace(peak_outputs, all_outputs, hidden.bytes, model.head(hidden).bytes, scratch)
+        peak_outputs = max(peak_outputs, ops.outputs.peak)
+        predictor_outputs = ops.outputs.peak - ops.outputs.alive
+        logits = model.head(hidden).bytes
+        return CpuWorkspace(peak_outputs, all_outputs, predictor_outputs, hidden.bytes, logits, scratch)

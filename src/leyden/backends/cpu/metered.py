@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from leyden.backends.base import Segment
+from leyden.backends.base import Layers, Segment
 from leyden.backends.cpu import _kernels
 from leyden.backends.cpu.backend import CpuBackend
+from leyden.backends.cpu.replay import CpuBatch, RecordedStep
 from leyden.backends.work import Work
 from leyden.checkpoint.formats import Weight
 
@@ -20,7 +21,9 @@ def _bytes(weight: Weight) -> int:
     return weight.data.size + (0 if weight.block_scales is None else weight.block_scales.size)
 
 
-def _arithmetic(weight: Weight, exact: bool) -> str:
+def _arithmetic(weight: Weight, exact: bool, tier: str) -> str:
+    if tier == "amx" and weight.format in ("BF16", "FP8", "FP8_ROWS", "NVFP4"):
+        return "bfloat16"
     if weight.format in ("F32", "F16") or (exact and weight.format == "BF16"):
         return "float32"
     return "int16" if weight.format in ("BF16", "FP8", "FP8_ROWS") else "int8"
@@ -48,7 +51,7 @@ class _Logged:
             kept = arguments if len(arguments[0]) <= 16 else tuple(map(_hollow, arguments))
             self.calls.append((name, kept, self.segments))
 
-        setattr(self, name, kernel if name in ("sample", "queued", "seconds", "scale_rows") else logged)
+        setattr(self, name, kernel if name in ("sample", "record", "play", "seconds", "scale_rows") else logged)
         return getattr(self, name)
 
 
@@ -58,6 +61,7 @@ class MeteredBackend(CpuBackend):
         self._weights: dict[object, tuple[Sequence[Weight], str]] = {}
         self._bare: _kernels.Cpu = self._cpu
         self._cpu: Any = _Logged(self._bare)
+        self._recorded_calls: list[tuple[str, tuple[Any, ...], Sequence[Segment]]] = []
 
     def ceilings(self) -> dict[str, float]:
         """Bytes or multiply-adds a second: the best of several tries."""
@@ -65,20 +69,32 @@ class MeteredBackend(CpuBackend):
         for kind in [*_kernels.Ceiling] * 8:
             began = time.perf_counter()
             best[kind.name] = max(best[kind.name], self._bare.probe(kind, memory) / (time.perf_counter() - began))
-        return dict(best)
+        return {name: rate for name, rate in best.items() if rate}  # not every tier has every arithmetic
 
     def matrix(self, weight: Weight, exact: bool = False) -> _kernels.Matrix:
-        self._weights[matrix := super().matrix(weight, exact)] = [weight], _arithmetic(weight, exact)
+        self._weights[matrix := super().matrix(weight, exact)] = [weight], _arithmetic(weight, exact, self.name)
         return matrix
 
     def experts(self, ups: Sequence[Weight], downs: Sequence[Weight], gates: Sequence[Weight] = ()) -> _kernels.Experts:
         experts = super().experts(ups, downs, gates)
-        self._weights[experts] = [ups[0], downs[0], *gates[:1]], _arithmetic(ups[0], True)
+        self._weights[experts] = [ups[0], downs[0], *gates[:1]], _arithmetic(ups[0], True, self.name)
         return experts
 
     def batch(self, segments: Sequence[Segment]) -> Any:
         self._cpu.segments = segments
         return super().batch(segments)
+
+    def _record(self, layers: Layers, tokens: Sequence[int], batch: CpuBatch) -> RecordedStep:
+        earlier, self._cpu.calls = self._cpu.calls, []
+        try:
+            return super()._record(layers, tokens, batch)
+        finally:
+            self._recorded_calls, self._cpu.calls = self._cpu.calls, earlier
+
+    def _play(self, step: RecordedStep) -> None:
+        segments = self._cpu.segments
+        self._cpu.calls += [(name, arguments, segments) for name, arguments, _ in self._recorded_calls]
+        super()._play(step)
 
     def start_account(self) -> None:
         self._cpu.calls.clear()

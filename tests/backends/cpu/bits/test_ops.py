@@ -29,6 +29,11 @@ def test_the_bits_are_those_of_this_arithmetic_version(tier):
     pins.check(tier, cases.digests(tier))
 
 
+@pytest.mark.parametrize(("tier", "plainer"), [("avxvnni", "avx2"), ("i8mm", "neon")])
+def test_wider_integer_products_change_no_bit(tier, plainer):
+    assert pins.read()[tier] == pins.read()[plainer]
+
+
 def test_so_are_the_sizes_that_define_them():
     """A case shows a change to one of these only at some widths and lengths."""
     source = (CSRC / "tiers/arithmetic.h").read_text()
@@ -47,7 +52,7 @@ def test_every_op_has_a_case():
 
 def test_every_tier_has_every_pin():
     """Also those that this machine cannot run."""
-    tiers = re.findall(r"namespace (\w+) \{ extern const Kernels", (CSRC / "tiers/select.cpp").read_text())
+    tiers = re.findall(r"(\w+) \{ extern const Kernels", (CSRC / "tiers/select.cpp").read_text())
     assert set(_kernels.tiers()) <= set(tiers)
     for tier in tiers:
         assert pins.read().get(tier, {}).keys() == cases.CASES.keys(), tier
