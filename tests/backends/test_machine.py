@@ -30,6 +30,30 @@ def test_threads_follow_affinity_and_count_each_core_once(root):
     assert machine.default_threads(root({siblings.format(n): f"{n % 4},{n % 4 + 4}\n" for n in range(8)})) == 4
 
 
+@pytest.mark.parametrize(("capacity", "threads"), [(600, 8), (280, 4)])
+def test_efficiency_cores_count_unless_they_are_very_slow(root, capacity, threads):
+    files = {f"sys/devices/system/cpu/cpu{n}/cpu_capacity": f"{1024 if n >= 4 else capacity}\n" for n in range(8)}
+    assert machine.default_threads(root(files)) == threads
+
+
+def test_weights_are_first_read_from_each_memory_node_in_turn(tmp_path):
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+    if len(allowed) < 2:
+        pytest.skip("it takes two CPUs to stand for two nodes")
+    first, others = {min(allowed)}, allowed - {min(allowed)}
+    for cpu in allowed:
+        (tmp_path / f"sys/devices/system/cpu/cpu{cpu}/node{int(cpu in others)}").mkdir(parents=True)
+    read_on = []
+
+    def work():
+        for _ in range(3):
+            read_on.append(os.sched_getaffinity(0))
+            yield True
+
+    assert [os.sched_getaffinity(0) for _ in machine.on_each_node_in_turn(work(), tmp_path)] == [allowed] * 3
+    assert read_on == [first, others, first]
+
+
 def test_a_limit_on_any_ancestor_cgroup_binds(root):
     files = {
         "proc/self/cgroup": "0::/a/b\n",

@@ -2,9 +2,11 @@
 
 import hashlib
 import math
+import mmap
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Protocol, cast
@@ -127,6 +129,12 @@ class Weights:
                 for sample in range(_SAMPLES):
                     digest.update(os.pread(file.fileno(), 4096, status.st_size * sample // _SAMPLES))
         return digest.hexdigest()
+
+    def prefer_huge_pages(self) -> None:
+        """For what is not yet in the page cache. They stream about a tenth faster, but each fault reads megabytes."""
+        for mapping in {tensor.mapping for tensor in self._tensors.values() if isinstance(tensor.mapping, mmap.mmap)}:
+            with suppress(AttributeError, OSError):  # not every system has them
+                mapping.madvise(mmap.MADV_HUGEPAGE)
 
     def touch(self) -> Iterator[bool]:
         """Maps in the tensors that are used, a few MiB at a time, so that no later step waits for a page."""

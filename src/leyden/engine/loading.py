@@ -61,6 +61,8 @@ class LoadedModel:
         self.ops, why_cpu = (ops, None) if ops else choose_backend(config, self.weights, options, threads)
         bounded_gpu = self.ops.device if isinstance(self.ops, GpuBackend) and options.gpu_share else None
         free_before_loading = bounded_gpu.free_bytes() if bounded_gpu else None
+        if not isinstance(self.ops, GpuBackend) and self.weights.mapped_bytes < machine.memory_limit():
+            self.weights.prefer_huge_pages()
         self.model = config.build(self.weights, self.ops)
         self.predictor = self.model.load_predictor() if options.drafts != 0 else None
 
@@ -74,7 +76,7 @@ class LoadedModel:
             device = self.ops.device.model
         else:
             self.capacity = capacity.on_the_host(config, self.weights, layout, options, with_predictor)
-            self.warming = self.weights.touch() if self.capacity.weights_fit else iter(())
+            self.warming = machine.on_each_node_in_turn(self.weights.touch() if self.capacity.weights_fit else iter(()))
             device = CPU
         self.state = ModelState(
             pages=self._store(layout.page_parts, self.capacity.page_frames),
