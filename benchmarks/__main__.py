@@ -17,10 +17,11 @@ from benchmarks import (
     schema,
     speed,
     stalls,
+    threads,
     workflow,
 )
 from benchmarks.materials import Materials
-from leyden.backends.cpu import _kernels
+from benchmarks.tiers import TIER
 from leyden.backends.machine import default_threads
 
 BENCHMARKS = {
@@ -33,7 +34,7 @@ BENCHMARKS = {
     "aiperf": client.aiperf,
     **{
         module.__name__.partition(".")[2]: module.compare
-        for module in (depth, accuracy, replay, overhead, schema, context, fit, stalls, workflow)
+        for module in (depth, accuracy, replay, overhead, schema, context, fit, stalls, threads, workflow)
     },
 }
 
@@ -48,5 +49,5 @@ arguments = parser.parse_args()
 materials = Materials(arguments.folder.resolve())
 lines = Path("/proc/cpuinfo").read_text().splitlines()
 cpu = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), "unknown CPU")
-print(f"{cpu}; Leyden's fastest tier here is {_kernels.tiers()[0]}")
+print(f"{cpu}; Leyden's tier is {TIER}")
 sys.exit(0 if BENCHMARKS[arguments.what](materials, arguments.threads) else 1)

@@ -11,6 +11,8 @@ from pydantic import Field
 
 from benchmarks.materials import Materials
 from benchmarks.residence import read_through, resident
+from benchmarks.tiers import TIER
+from leyden.backends.cpu import _kernels
 from leyden.cli.terminal import bars, run
 from leyden.lab.analysis.metrics import warnings
 from leyden.lab.arms import Arm, Started
@@ -52,6 +54,8 @@ def peer(materials: Materials, gguf: Path, threads: int, flags: str, **more: obj
     """It repacks most weights into private memory anyway; unmapped, the rest cannot be paged out meanwhile."""
     command = [materials.program("llama-server"), "--model", gguf, "--alias", gguf.stem, "--threads", threads]
     command += ["--offline", "--load-mode", "none", "--host", "127.0.0.1", "--port", "{port}", *flags.split()]
+    if TIER == "avx2" != _kernels.tiers()[0]:  # Leyden is held to it, so the peer is too
+        command = ["env", f"LD_LIBRARY_PATH={materials.avx2_kernels()}", *command]
     return Contender(name=THEIRS, command=list(map(str, command)), files=gguf, locked=False, **more)
 
 

@@ -6,7 +6,7 @@ from benchmarks.arms import leyden, new_store, peer, study_of
 from benchmarks.materials import Materials
 from benchmarks.speed import COLD, PROMPT_TOKENS, REPLY_TOKENS, both
 from benchmarks.tables import compared, header
-from leyden.backends.cpu import _kernels
+from benchmarks.tiers import HAS_AVX512
 from leyden.cli.terminal import run
 from leyden.lab.analysis.measures import DECODE, PREFILL
 from leyden.lab.arms import Arm
@@ -14,7 +14,7 @@ from leyden.lab.report.study import Study
 from leyden.lab.workloads import Depth
 
 DEPTH, ROUNDS = 32768, 3
-PREFILL_TARGET, DECODE_TARGET = 3 if _kernels.tiers()[0] == "avx512" else 2.5, 1.4
+PREFILL_TARGET, DECODE_TARGET = 3 if HAS_AVX512 else 2.5, 1.4
 
 
 async def _study(materials: Materials, threads: int) -> Study:

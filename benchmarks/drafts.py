@@ -20,7 +20,7 @@ from leyden.engine.loading import find_model
 from leyden.engine.types import EngineOptions, Request, Sampling
 
 PUBLISHED_TOKENS_A_STEP = {3: 2.87, 5: 3.42, 7: 3.69}  # NVIDIA's, for Lightning's MTP
-MOST_VERIFY, MOST_DRAFT, LEAST_COPY_GAIN, MOST_LOSS = 2.2, 0.4, 2, 0.03
+MOST_VERIFY, MOST_DRAFT, LEAST_COPY_GAIN, MOST_LOSS = 2.0, 0.4, 2, 0.03
 
 
 def _engine(folder: Path, threads: int, speculate: int | str) -> Engine:

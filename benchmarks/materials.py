@@ -58,6 +58,16 @@ class Materials:
             self._run([_tool("build_peer.sh"), folder])
         return folder
 
+    def avx2_kernels(self) -> Path:
+        """A folder with the peer's CPU library, built as for a CPU that has only AVX2."""
+        build = self.peer() / "build-avx2"
+        if not (build / "bin/libggml-cpu.so").exists():
+            print(f"Building llama.cpp's AVX2 kernels in {build}", file=sys.stderr)
+            settings = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=OFF", "-DGGML_AVX2=ON", "-DLLAMA_BUILD_COMMON=OFF"]
+            self._run(["cmake", "-S", f"{self.peer()}/source/", "-B", build, *settings])
+            self._run(["cmake", "--build", build, "-j", str(os.cpu_count()), "--target", "ggml-cpu"])
+        return build / "bin"
+
     def program(self, name: str) -> Path:
         return self.peer() / "build/bin" / name
 

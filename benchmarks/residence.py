@@ -4,7 +4,7 @@ import ctypes
 import mmap
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,17 +14,23 @@ def _files(model: Path) -> list[Path]:
     return sorted(model.glob("*.safetensors")) if model.is_dir() else [model]
 
 
-def read_through(model: Path, alone: bool = True) -> None:
-    """Brings a model into the page cache; if `alone`, in place of the other models beside it."""
-    for other in model.parent.iterdir() if alone else ():
+def _evict_others(model: Path) -> None:
+    for other in model.parent.iterdir():
         for file in _files(other) if other != model else []:
             with file.open("rb") as stream:
                 os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    buffer = bytearray(16 << 20)
-    for file in _files(model):
-        with file.open("rb", buffering=0) as stream:
-            while stream.readinto(buffer):
-                pass
+
+
+def read_through(model: Path, alone: bool = True) -> None:
+    """Brings a model into the page cache as Leyden does; if `alone`, in place of the other models beside it."""
+    if alone:
+        _evict_others(model)
+    for path in _files(model):
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapping:
+            with suppress(OSError):
+                mapping.madvise(mmap.MADV_HUGEPAGE)
+            for at in range(0, len(mapping), 4 * mmap.PAGESIZE):
+                mapping[at]
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from pydantic import Field
 from benchmarks.arms import NO_CACHE_OR_DRAFTS, OURS, PEER_NO_CACHE, THEIRS, Contender, leyden, measure, peer
 from benchmarks.materials import SMOLLM_360M, Materials
 from benchmarks.tables import compared, header, spread, verdict
-from leyden.backends.cpu import _kernels
+from benchmarks.tiers import HAS_AVX512
 from leyden.engine.loading import find_model
 from leyden.lab.analysis.measures import DECODE, PREFILL, Measure
 from leyden.lab.arms import Started
@@ -20,9 +20,7 @@ from leyden.lab.report.study import Study
 from leyden.lab.workloads import Depth, Sweep
 
 PROMPT_TOKENS, REPLY_TOKENS, STREAMS, STREAM_TOKENS = 1024, 256, 16, 32
-PREFILL_TARGET, DECODE_TARGET, LEAST_BANDWIDTH_SHARE = (
-    (6, 1.5, 0.85) if _kernels.tiers()[0] == "avx512" else (3, 1.8, 0.8)
-)
+PREFILL_TARGET, DECODE_TARGET, LEAST_BANDWIDTH_SHARE = (6, 1.5, 0.85) if HAS_AVX512 else (3, 1.8, 0.8)
 STREAMS_TARGET, MOST_OUTSIDE_SHARE, MOST_PRIVATE_GIB = 2.4, 0.03, 3
 # What one token costs on Lightning NVFP4: (GB read in decode, GMAC in a prompt).
 _COSTS = {"slice": (0.585, 0.499), "full": (2.44, 2.88)}
