@@ -11,7 +11,7 @@ from leyden.backends.base import PAGE_TOKENS, Segment
 from leyden.backends.cpu import _kernels
 from leyden.backends.cpu.backend import CpuBackend
 from leyden.engine.device_choice import kernels_asked_for
-from leyden.engine.loading import LoadedModel, WholePass
+from leyden.engine.loading import LoadedModel
 from leyden.engine.types import EngineOptions
 
 THREADS, CONTEXT, STEPS = 32, 1024, 15
@@ -50,7 +50,7 @@ class Rehearsed:
 
 def _decode(loaded: LoadedModel, token: int, queued: bool) -> None:
     batch = loaded.ops.batch([Segment(1, CONTEXT - 1, 0, range(CONTEXT // PAGE_TOKENS))])
-    hidden = loaded.forward([token], batch) if queued else WholePass(loaded)([token], batch)[0]
+    hidden = loaded.forward([token], batch) if queued else loaded.whole_pass()([token], batch)[0]
     loaded.logits(hidden, [0])
 
 

@@ -40,9 +40,9 @@ struct TileBF16 : TileFormat {
   }
 };
 
-// Its bits are only moved to their places in a BF16.
+// Its bits are only moved to their places in a BF16. One term would double a model's divergence from the reference.
 struct TileFP8 : TileFormat {
-  static constexpr int kBytes = kStepColumns, kLift = 120;
+  static constexpr int kBytes = kStepColumns, kTerms = 2, kLift = 120;
   static constexpr int column_of(int tile, int index) { return tile / 2 * 64 + 2 * index + tile % 2; }
   static LEYDEN_INLINE float factor(const uint8_t* scales) { return scales ? ScaledBF16::multiplier(scales) : 1.f; }
   static LEYDEN_INLINE void decode(const uint8_t* data, BlockFactors, Shorts* out) {

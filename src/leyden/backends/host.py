@@ -1,6 +1,7 @@
 """What the back ends that work in host memory share: moving values, and blocks of state."""
 
 import mmap
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
@@ -57,10 +58,11 @@ class HostStore:
 
 class HostBatch:
     def __init__(self, segments: Sequence[Segment], ops: "HostOps") -> None:
-        self.segments, self._ops = segments, ops
+        self.segments = segments
+        self._ops = weakref.proxy(ops)  # which may keep this batch, in a recorded step
         self.small = sum(segment.count for segment in segments) <= SMALL_STEP_TOKENS
         self._tentative = [row for s, rows in self.spans() for row in range(rows.stop - s.tentative, rows.stop)]
-        self.deferred: list[tuple[Callable[..., object], list[Floats], tuple[Any, ...]]] = []
+        self.deferred: list[tuple[str, list[Floats], tuple[Any, ...]]] = []  # by the op's name
         self.rotations: dict[tuple[float, ...], tuple[Floats, Floats]] = {}
 
     def rotation(self, frequencies: tuple[float, ...]) -> tuple[Floats, Floats]:
@@ -81,7 +83,7 @@ class HostBatch:
         """Keeps the tentative rows of a recurrent op's inputs, to call `op(*inputs, *settings, batch)` again."""
         if self._tentative:
             kept = inputs if self.small else [self._ops.take(x, self._tentative) for x in inputs]
-            self.deferred.append((op, kept, settings))
+            self.deferred.append((op.__name__, kept, settings))
 
     def deferred_rows(self, indices: list[int]) -> list[int]:
         """Where some of the tentative rows lie in the inputs that were kept."""
@@ -154,8 +156,8 @@ class HostOps(ABC):
             return
         replay = self.batch(segments)
         rows = batch.deferred_rows(accepted)
-        for op, inputs, settings in batch.deferred:
-            op(*(self.take(x, rows) for x in inputs), *settings, replay)
+        for name, inputs, settings in batch.deferred:
+            getattr(self, name)(*(self.take(x, rows) for x in inputs), *settings, replay)
 
     def constant(self, values: Floats | Sequence[float]) -> Floats:
         return np.ascontiguousarray(values, np.float32)

@@ -1,6 +1,7 @@
 """A loaded model with its back end and the memory for its state."""
 
 import platform
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,15 +39,17 @@ def thread_count(asked: int | None) -> int:
 class WholePass:
     """Through every block. It gives the hidden rows for the head, and then the outputs of the blocks in `taps`."""
 
-    loaded: "LoadedModel"
+    loaded: "weakref.ref[LoadedModel]"  # whose back end keeps the passes that it has recorded
     taps: tuple[int, ...] = ()
 
     def __call__(self, tokens: Sequence[int], batch: Batch) -> list[Tensor]:
-        model = self.loaded.model
+        loaded = self.loaded()
+        assert loaded
+        model = loaded.model
         tapped = {}
         x = model.embed(tokens)
         for index in range(len(model.block_kinds)):
-            x = model.run_block(index, x, self.loaded.state, batch)
+            x = model.run_block(index, x, loaded.state, batch)
             if index in self.taps:
                 tapped[index] = x
         return [model.final_norm(x), *(tapped[index] for index in self.taps)]
@@ -72,7 +75,7 @@ class LoadedModel:
         if isinstance(self.ops, GpuBackend):
             self.model.embed([0])  # which loads the embeddings, the last of the weights
             self.capacity = capacity.on_a_gpu(config, self.ops, options, with_predictor, free_before_loading)
-            self.warming = self.ops.rehearse(WholePass(self), tentative=options.drafts != 0)
+            self.warming = self.ops.rehearse(self.whole_pass(), tentative=options.drafts != 0)
             device = self.ops.device.model
         else:
             self.capacity = capacity.on_the_host(config, self.weights, layout, options, with_predictor)
@@ -105,9 +108,12 @@ class LoadedModel:
         layout = self.model.layout
         return f"{self.weights.fingerprint()} {arithmetic} {layout.page_bytes} {layout.slot_bytes}"
 
+    def whole_pass(self, taps: Sequence[int] = ()) -> WholePass:
+        return WholePass(weakref.ref(self), tuple(taps))
+
     def forward(self, tokens: Sequence[int], batch: Batch) -> Tensor:
         """Advances the batch's sequences, and gives the hidden rows that the head reads."""
-        (hidden,) = self.ops.queued(WholePass(self), tokens, batch)
+        (hidden,) = self.ops.queued(self.whole_pass(), tokens, batch)
         return hidden
 
     def logits(self, hidden: Tensor, rows: Sequence[int]) -> Tensor:

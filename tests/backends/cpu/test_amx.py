@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from leyden.backends.cpu import _kernels
 from leyden.backends.cpu.backend import CpuBackend
 from leyden.checkpoint.formats import Weight
-from tests.backends.cpu.test_kernels import REFERENCE, in_bf16, normal, unaligned, weight
+from tests.backends.cpu.test_kernels import REFERENCE, normal, unaligned, weight
 
 pytestmark = pytest.mark.skipif("amx" not in _kernels.tiers(), reason="the checked build runs these, emulated")
 
@@ -54,9 +54,9 @@ def test_inputs_of_nvfp4_are_rounded_to_the_nearest_multiple_of_their_blocks_ste
     assert_array_equal(ops.linear(x, ops.matrix(identity)), np.rint(x / step) * step)
 
 
-def test_inputs_of_fp8_are_rounded_to_the_nearest_bf16(ops, rng):
+def test_inputs_of_fp8_keep_17_bits(ops, rng):
     x = of_any_size(rng, 40, 160)
-    assert_array_equal(ops.linear(x, ops.matrix(Weight("FP8", 0x38 * np.eye(160, dtype=np.uint8)))), in_bf16(x))
+    assert_allclose(ops.linear(x, ops.matrix(Weight("FP8", 0x38 * np.eye(160, dtype=np.uint8)))), x, rtol=2**-17)
 
 
 @pytest.mark.parametrize(("exact", "tolerance"), [(False, 2**-17), (True, 0)])

@@ -81,10 +81,6 @@ def weight(rng, form, rows, columns):
     )
 
 
-def in_bf16(x):
-    return x.astype(ml_dtypes.bfloat16).astype(np.float32)
-
-
 def on_the_9_bit_grid(rng, rows, columns):
     """Inputs that the AMX tier leaves as they are for NVFP4."""
     blocks = rng.integers(-255, 256, (rows, columns // 16, 16))
@@ -112,8 +108,8 @@ def test_linear(ops, rng, form, rows, columns):
         columns += -columns % 16
     w = weight(rng, form, rows, columns)
     x = on_the_8_bit_grid(rng, 19, columns) if form == "NVFP4" else normal(rng, 19, columns + 3)[:, 3:]
-    if ops.name == "amx" and form in ("NVFP4", "FP8", "FP8_ROWS"):  # test_amx.py holds its rounding to bounds
-        x = on_the_9_bit_grid(rng, 19, columns) if form == "NVFP4" else in_bf16(x)
+    if ops.name == "amx" and form == "NVFP4":
+        x = on_the_9_bit_grid(rng, 19, columns)
     x = np.abs(x) if how == ["positive"] else x
     matrix, expected = ops.matrix(w, exact=how == ["exact"]), REFERENCE.linear(x, w)
     whole = ops.linear(x, matrix)
@@ -195,9 +191,7 @@ def test_every_fp8_code_and_every_nvfp4_code_and_scale(ops):
     values = codes.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
     fp8 = Weight("FP8", codes[None])
     assert_array_equal(fp8.decode()[0], values)
-    unrounded = 255 if ops.name == "amx" else 32767
-    found = ops.linear(unrounded * np.eye(254, dtype="f"), ops.matrix(fp8))[:, 0] / unrounded
-    whole = values * 64 % 1 == 0
+    found, whole = ops.linear(32767 * np.eye(254, dtype="f"), ops.matrix(fp8))[:, 0] / 32767, values * 64 % 1 == 0
     assert_allclose(found[whole], values[whole], rtol=2e-7)
     assert_allclose(found, values, atol=1 / 64)
 

@@ -13,7 +13,7 @@ from leyden.engine.execution.pausing import PausableStep
 from leyden.engine.execution.predictor import PredictorRunner
 from leyden.engine.execution.rows import row_ranges
 from leyden.engine.execution.transfers import Transfers
-from leyden.engine.loading import LoadedModel, WholePass
+from leyden.engine.loading import LoadedModel
 from leyden.engine.plan import Drafting, Forward, Plan, Result, SegmentResult, Upkeep
 
 
@@ -67,7 +67,7 @@ class Executor:
         ops = loaded.ops
         segments = work.segments.by_sequence()
         batch = ops.batch(list(segments.values()))
-        layers = WholePass(loaded, tuple(work.taps))
+        layers = loaded.whole_pass(work.taps)
         outputs = self._ahead.outputs_for(layers, work, segments)
         hidden, *tapped = outputs or ops.queued(layers, work.tokens.tolist(), batch)
 
