@@ -21,7 +21,8 @@ def test_a_wheel_gives_the_same_answers_on_the_newest_dependencies(smollm, parro
         return result.stdout
 
     run(sys.executable, "-m", "venv", "venv")
-    run("venv/bin/pip", "wheel", "--no-deps", f"git+{ROOT.as_uri()}")
+    # In the folder that scripts/test builds in, so that the compiler's cache has whatever is unchanged.
+    run("venv/bin/pip", "wheel", "--no-deps", "-Cbuild-dir=build/dev", f"git+{ROOT.as_uri()}")
     run("venv/bin/pip", "install", "--no-compile", *tmp_path.glob("leyden-*.whl"))
     installed = run("venv/bin/pip", "freeze")
     assert "tokenizers==0." in installed

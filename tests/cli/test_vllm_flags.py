@@ -24,7 +24,7 @@ from tests.toys import TEMPLATE
 def options_for(hybrid, monkeypatch):
     """Those that a command line would start the engine with."""
     started = []
-    monkeypatch.setattr(run, "serve", lambda listener, folder, name, options, *_: started.append(options))
+    monkeypatch.setattr(run, "serve", lambda listener, engine, folder, name, options, *_: started.append(options))
 
     def parse(line):
         invoke("serve", *shlex.split(line), "--port", 0, "--force", hybrid)

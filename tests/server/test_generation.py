@@ -18,7 +18,8 @@ from leyden.server.served_model import ServedModel
 
 @asynccontextmanager
 async def client_of(folder):
-    with closing(EngineProcess(folder, EngineOptions(threads=1))) as engine:
+    with closing(EngineProcess()) as engine:
+        engine.load_model(folder, EngineOptions(threads=1))
         app = create_app(ServedModel("m", Prompter(folder), engine, 8), Access.of("localhost", {}, ()), Intake())
         await engine.ready()
         running = asyncio.create_task(engine.run())

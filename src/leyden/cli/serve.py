@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -70,13 +71,9 @@ def serve(
     ] = None,
 ) -> None:
     """Serve a model through OpenAI's and Anthropic's APIs. It takes the command lines of `vllm serve` too."""
-    from leyden.engine.loading import find_model
+    from leyden.engine.process.client import EngineProcess
     from leyden.engine.process.logs import log_to_stderr
     from leyden.engine.types import EngineOptions
-    from leyden.runtimes.sizing import require_room
-    from leyden.server import run
-    from leyden.server.door.access import Access
-    from leyden.server.door.listening import listen
 
     if cache_size and not prefix_cache:
         raise typer.BadParameter("it contradicts --no-prefix-cache.", param_hint="--cache-size")
@@ -104,8 +101,18 @@ def serve(
         cache_dir=cache_dir and cache_dir.expanduser(),
         cache_dir_bytes=EngineOptions.cache_dir_bytes if cache_dir_size is None else cache_dir_size,
     )
-    access = Access.of(host, _keys(api_key_file, api_key), allow_origin or ())
-    with listen(host, port, access) as listener:
-        if not force:
-            require_room(model, device, max_model_len, speculate, kv_cache_dtype == "int8")
-        run.serve(listener, find_model(model), served_model_name or model, options, max_queue, access, chat_template)
+    keys = _keys(api_key_file, api_key)
+    with closing(EngineProcess()) as engine:
+        # Only now, so that the two processes import their code side by side.
+        from leyden.engine.loading import find_model
+        from leyden.runtimes.sizing import require_room
+        from leyden.server import run
+        from leyden.server.door.access import Access
+        from leyden.server.door.listening import listen
+
+        access = Access.of(host, keys, allow_origin or ())
+        with listen(host, port, access) as listener:
+            if not force:
+                require_room(model, device, max_model_len, speculate, kv_cache_dtype == "int8")
+            name = served_model_name or model
+            run.serve(listener, engine, find_model(model), name, options, max_queue, access, chat_template)

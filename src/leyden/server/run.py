@@ -4,7 +4,6 @@ import asyncio
 import gc
 import logging
 import socket
-from contextlib import closing
 from pathlib import Path
 
 from leyden.chat.prompting.prompts import Prompter
@@ -22,6 +21,7 @@ log = logging.getLogger(__name__)
 
 def serve(
     listener: socket.socket,
+    engine: EngineProcess,
     folder: Path,
     name: str,
     options: EngineOptions,
@@ -29,16 +29,16 @@ def serve(
     access: Access,
     chat_template: str | None,
 ) -> None:
-    with closing(EngineProcess(folder, options)) as engine:
-        prompter = Prompter(folder, chat_template)  # while the engine loads
+    engine.load_model(folder, options)
+    prompter = Prompter(folder, chat_template)  # while the engine loads
 
-        async def serve_when_ready() -> None:
-            await engine.ready()
-            if options.gpu_share and engine.info.device == CPU:
-                log.info("--gpu-memory-utilization has no effect on the CPU")
-            await _serve(listener, ServedModel(name, prompter, engine, engine.info.max_num_seqs + max_queue), access)
+    async def serve_when_ready() -> None:
+        await engine.ready()
+        if options.gpu_share and engine.info.device == CPU:
+            log.info("--gpu-memory-utilization has no effect on the CPU")
+        await _serve(listener, ServedModel(name, prompter, engine, engine.info.max_num_seqs + max_queue), access)
 
-        asyncio.run(serve_when_ready())
+    asyncio.run(serve_when_ready())
     if engine.failure:
         raise EngineError(engine.failure)
 

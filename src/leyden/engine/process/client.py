@@ -18,14 +18,12 @@ _EXIT_SECONDS = 120  # to finish a step and save
 
 
 class EngineProcess:
-    """Loading starts at once, and `ready` waits for it."""
+    """The process starts at once, and imports its code. `load_model` gives it a model, and `ready` waits for that."""
 
     info: EngineInfo
 
-    def __init__(self, folder: Path, options: EngineOptions) -> None:
+    def __init__(self) -> None:
         self._child = ChildProcess(WORKER)
-        with suppress(ChannelClosedError):  # `ready` then says how it ended
-            self._child.channel.send((folder, options))
         self._queues: dict[int, asyncio.Queue[Output | UnavailableError]] = {}
         self._last_heard = time.monotonic()
         self._cut_off: str | None = None
@@ -36,6 +34,10 @@ class EngineProcess:
     def trouble(self) -> str | None:
         """Why it cannot answer now."""
         return self.failure or self.load.failure or self._cut_off or self._silence()
+
+    def load_model(self, folder: Path, options: EngineOptions) -> None:
+        with suppress(ChannelClosedError):  # `ready` then says how it ended
+            self._child.channel.send((folder, options))
 
     async def ready(self) -> None:
         self._channel = await self._child.open_async_channel()

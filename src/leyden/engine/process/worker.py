@@ -55,6 +55,7 @@ def main() -> None:
     server = channel_to_parent()
     with suppress(ChannelClosedError):
         folder, options = server.receive()
+        gc.disable()  # loading makes many objects and no garbage
         try:
             engine = Engine(folder, options)
             engine.prepare_grammars()
@@ -63,6 +64,7 @@ def main() -> None:
             return
         server.send(engine.info)
         gc.freeze()  # the model's thousands of objects stay for good
+        gc.enable()
         with suppress(ChannelClosedError):
             _serve(engine, server)
         engine.close()
