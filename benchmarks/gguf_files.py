@@ -28,6 +28,7 @@ PASSAGES = 2
 SAME_LOGITS = 1e-3
 RESOLUTION = 2e-5  # of llama-perplexity's divergence, whose reference has 16 bits
 MISREAD = 0.02  # a median at which llama.cpp would be computing another model than the reference is
+_SMALL_TYPES = "Q4_1 Q3_K_S Q2_K IQ4_NL IQ4_XS IQ3_S IQ3_XXS"
 _TO_CONVERT = "to-convert"
 _VARIED = "They'LL pay 1234567.89€  for cafe\u0301s\r\n\n\t中文 नमस्ते 🙂‍↔️ HTTPServer(x)/\n <think> <|im_end|>  "
 
@@ -176,7 +177,7 @@ def compare(materials: Materials, threads: int) -> bool:
     )
     model, toy, bf16 = partial(_model, materials, threads), partial(_toy, materials), ("--outtype", "bf16")
     results += [
-        model("SmolLM2-135M", find_model(SMOLLM), "BF16 F16 Q8_0 Q4_0 Q4_K_M Q5_K_M", *bf16),
+        model("SmolLM2-135M", find_model(SMOLLM), f"BF16 F16 Q8_0 Q4_0 Q4_K_M Q5_K_M {_SMALL_TYPES}", *bf16),
         model("tiny-lightning", materials.checkpoint("tiny"), "NVFP4 Q8_0"),
         model("tiny-super", toy("latent_hybrid"), "BF16 Q4_K_M MXFP4_MOE", *bf16),
         model("tiny-nano-4b", toy("dense_hybrid"), "BF16 Q5_K_M", *bf16),

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from benchmarks.retyping import write_even_importances
 from leyden.engine.loading import find_model
 
 SHARED = Path(os.environ.get("LEYDEN_SHARED") or Path(__file__).resolve().parents[2] / "shared")
@@ -110,7 +111,14 @@ class Materials:
 
     def quantised(self, gguf: Path, form: str) -> Path:
         command = [self.program("llama-quantize"), "--allow-requantize", gguf]
+        if form.startswith("IQ3"):
+            write_even_importances(gguf, importances := self.folder / "even.imatrix")
+            command[1:1] = ["--imatrix", importances]
         return self._made(f"{gguf.stem}-{form}.gguf", 1, lambda out: [*command, out, form])
+
+    def qwen_in(self, form: str) -> Path:
+        command = [sys.executable, Path(__file__).with_name("retyping.py"), self.qwen_q4_k_m(), form]
+        return self._made(f"qwen-slice-{form.lower()}.gguf", 4, lambda out: [*command, out])
 
     def qwen_q4_k_m(self) -> Path:
         """A slice of Qwen3.6-27B, through llama.cpp's converter and quantiser."""

@@ -113,9 +113,10 @@ def smollm(materials: Materials, threads: int, rounds: int) -> bool:
 def same_gguf(materials: Materials, threads: int, size: str, rounds: int) -> bool:
     """Both sides read the very same file."""
     holds = []
-    for title, gguf in (
-        (f"Lightning, {size}, Q4_0", materials.q4_0(size)),
-        ("Qwen3.6-27B, slice, Q4_K_M", materials.qwen_q4_k_m()),
+    for title, gguf, least_prefill, least_decode in (
+        (f"Lightning, {size}, Q4_0", materials.q4_0(size), 2.5, 1.3),
+        ("Qwen3.6-27B, slice, Q4_K_M", materials.qwen_q4_k_m(), 2.5, 1.3),
+        *((f"Qwen3.6-27B, slice, {form}", materials.qwen_in(form), 1.0, 1.0) for form in ("IQ4_XS", "Q3_K")),
     ):
         ours = leyden(gguf, threads, f"{NO_CACHE_OR_DRAFTS} --max-model-len 4096")
         theirs = peer(materials, gguf, threads, f"{PEER_NO_CACHE} --ctx-size 4096 --parallel 1 --ubatch-size 1024")
@@ -126,6 +127,10 @@ def same_gguf(materials: Materials, threads: int, size: str, rounds: int) -> boo
         study = measure(materials, f"{title}, {threads} threads", [ours, theirs], workloads, rounds)
         prefill, decode = study.evidence.cells
         header(study.title)
-        holds.append(compared(f"Prefill of {PROMPT_TOKENS:,} tokens, tokens/s", *both(study, prefill, PREFILL), 2.5))
-        holds.append(compared(f"Decode of {REPLY_TOKENS // 2} tokens, tokens/s", *both(study, decode, DECODE), 1.3))
+        holds.append(
+            compared(f"Prefill of {PROMPT_TOKENS:,} tokens, tokens/s", *both(study, prefill, PREFILL), least_prefill)
+        )
+        holds.append(
+            compared(f"Decode of {REPLY_TOKENS // 2} tokens, tokens/s", *both(study, decode, DECODE), least_decode)
+        )
     return all(holds)

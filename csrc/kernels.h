@@ -22,6 +22,7 @@ using Out = Rows<float>;
 enum class Format {
   kF32, kBF16, kScaledBF16, kFP8, kNVFP4, kF16, kFP8Rows,
   kQ4_0, kQ5_0, kQ5_1, kQ8_0, kQ4_K, kQ5_K, kQ6_K, kMXFP4, kGgufNVFP4,
+  kQ4_1, kQ2_K, kQ3_K, kIQ3_XXS, kIQ3_S, kIQ4_NL, kIQ4_XS, kFP8Blocks,
 };
 enum class Ceiling { kRead, kFloat, kShort, kByte, kTiles };
 
@@ -34,32 +35,45 @@ constexpr Block block_of(Format format) {
   switch (format) {
     case Format::kF32: return {1, 4};
     case Format::kBF16: case Format::kScaledBF16: case Format::kF16: return {1, 2};
-    case Format::kFP8: case Format::kFP8Rows: return {1, 1};
+    case Format::kFP8: case Format::kFP8Rows: case Format::kFP8Blocks: return {1, 1};
     case Format::kNVFP4: return {16, 8};
-    case Format::kQ4_0: return {32, 18};
+    case Format::kQ4_0: case Format::kIQ4_NL: return {32, 18};
+    case Format::kQ4_1: return {32, 20};
     case Format::kQ5_0: return {32, 22};
     case Format::kQ5_1: return {32, 24};
     case Format::kQ8_0: return {32, 34};
+    case Format::kQ2_K: return {256, 84};
+    case Format::kQ3_K: case Format::kIQ3_S: return {256, 110};
     case Format::kQ4_K: return {256, 144};
     case Format::kQ5_K: return {256, 176};
     case Format::kQ6_K: return {256, 210};
+    case Format::kIQ3_XXS: return {256, 98};
+    case Format::kIQ4_XS: return {256, 136};
     case Format::kMXFP4: return {32, 17};
     case Format::kGgufNVFP4: return {64, 36};
   }
   return {1, 1};
 }
 
+constexpr int64_t kFP8Block = 128;  // the rows, and the columns, that share a scale
+
 // Weights in the publisher's layout: row-major [rows, columns], at any alignment.
 struct Matrix {
   Format format;
   int64_t rows, columns;
   const uint8_t* data;
-  const uint8_t* block_scales;  // NVFP4: one E4M3 for 16 columns. Scaled BF16 and FP8 by rows: a float for the row
+  const uint8_t* block_scales;  // NVFP4: an E4M3 for 16 columns. Otherwise floats: for a row, or for each FP8 block
   float scale;
+  int64_t rows_sharing_scales = 1;  // only FP8 blocks have more
 
   int64_t row_bytes() const { return columns / block_of(format).columns * block_of(format).bytes; }
   int64_t row_scales() const {
-    return format == Format::kNVFP4 ? columns / 16 : format == Format::kScaledBF16 || format == Format::kFP8Rows ? 4 : 0;
+    switch (format) {
+      case Format::kNVFP4: return columns / 16;
+      case Format::kScaledBF16: case Format::kFP8Rows: return sizeof(float);
+      case Format::kFP8Blocks: return (columns + kFP8Block - 1) / kFP8Block * sizeof(float);
+      default: return 0;
+    }
   }
 };
 

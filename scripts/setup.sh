@@ -74,30 +74,22 @@ test_tools() {
   if [ "$(uname -sm)" = "Linux x86_64" ] && ! { command -v aarch64-linux-gnu-g++ && command -v qemu-aarch64; } >/dev/null; then
     packages+=(g++-aarch64-linux-gnu qemu-user)
   fi
-  if command -v apt-get >/dev/null && ! command -v ccache >/dev/null; then packages+=(ccache); fi
+  if command -v apt-get >/dev/null && ! command -v clang++ >/dev/null; then packages+=(clang); fi
   if grep -qs '^ID=debian' /etc/os-release && ! command -v chromium >/dev/null; then packages+=(chromium); fi
   [ ${#packages[@]} = 0 ] || need "the tests' tools" "${packages[@]}"
   programs temporalio-cli:temporal docker-compose:docker-compose nodejs:node
   node_clients
 }
 
-# The tests build the same kernels again, for a wheel. Relative paths let that build, in another folder, find these.
-cache_compilations() {
-  command -v ccache >/dev/null || return 0
-  export CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_DIR=$root/build/ccache CCACHE_BASEDIR=/ CCACHE_MAXSIZE=500M
-}
-
 dev_environment() {
   if current "$root/.venv-dev" pyproject.toml CMakeLists.txt csrc; then
     test_tools
-    cache_compilations
   else
     make_venv
     test_tools & # beside pip, which keeps only one core busy
     install 'pip>=25.1'
     install --no-compile --group "$root/pyproject.toml:dev"
     wait $!
-    cache_compilations
     PATH=$venv/bin:$PATH install --no-compile --no-build-isolation -Cbuild-dir="$root/build/dev" --editable "${root}[extract]"
     echo "$root $stamp" >"$venv/stamp"
   fi

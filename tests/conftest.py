@@ -17,7 +17,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # see pytest_runtest_setup
 CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 SHARED = Path(os.environ.get("LEYDEN_SHARED") or Path(__file__).resolve().parents[2] / "shared")
 
-# tests/backends/cpu/test_checked_build.py runs the kernel tests again on its own build.
+# test_checked_build.py and test_install.py run kernel tests again on their own builds.
 if checked := os.environ.get("LEYDEN_TEST_KERNELS"):
     spec = importlib.util.spec_from_file_location("leyden.backends.cpu._kernels", checked)
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -28,14 +28,17 @@ LEYDEN_INLINE void load_nibbles(const uint8_t* data, const At& at, U* codes) {
   LEYDEN_UNROLL for (int v = 0; v < 8; ++v) codes[v] = words[v % 4] >> v / 4 * 4 & kNibbles;
 }
 
-// Bit i of a lane's word is the fifth bit of its column i.
+// Bit i of a lane's word belongs to its column i. The bytes of vector v are 0 where theirs is.
+template <int Unit>
+LEYDEN_INLINE Octets bits_by_column(U bits, int v) {
+  const U own = by_block<Unit>([](int block) { return block / 2 % 4 * 0x04040404; });  // each lane's first byte
+  return (Octets)(shuffle_bytes(bits, own + v / 2 * 0x01010101) & 0x08040201u << v % 2 * 4);
+}
+
 template <int Unit>
 LEYDEN_INLINE void add_fifth_bits(U bits, U* codes) {
-  const U own = by_block<Unit>([](int block) { return block / 2 % 4 * 0x04040404; });  // each lane's first byte
-  LEYDEN_UNROLL for (int v = 0; v < 8; ++v) {
-    const auto bit = (Octets)(shuffle_bytes(bits, own + v / 2 * 0x01010101) & 0x08040201u << v % 2 * 4);
-    codes[v] = (U)(bit != 0 ? (Octets)codes[v] + 16 : (Octets)codes[v]);
-  }
+  LEYDEN_UNROLL for (int v = 0; v < 8; ++v)
+    codes[v] = (U)(bits_by_column<Unit>(bits, v) != 0 ? (Octets)codes[v] + 16 : (Octets)codes[v]);
 }
 
 // A half-precision scale, and 16 bytes of nibbles.
@@ -44,6 +47,17 @@ struct Q4_0 : BlockFormat<Q4_0, 32, 18, BlockDot<4, 8, Scales::kOne>> {
   static LEYDEN_INLINE void unpack(const uint8_t* data, W& w) {
     w.scales[0] = from_f16(load_words<Unit>(data, start));
     load_nibbles<Unit>(data + 2, start, w.codes);
+  }
+};
+
+// A scale, the value of code 0, and nibbles.
+struct Q4_1 : BlockFormat<Q4_1, 32, 20, BlockDot<4, 0, Scales::kFloor>> {
+  template <int Unit>
+  static LEYDEN_INLINE void unpack(const uint8_t* data, W& w) {
+    const U head = load_words<Unit>(data, start);
+    w.scales[0] = from_f16(head);
+    w.scales[1] = -from_f16(head >> 16);
+    load_nibbles<Unit>(data + 4, start, w.codes);
   }
 };
 
@@ -82,6 +96,57 @@ struct Q8_0 : BlockFormat<Q8_0, 32, 34, BlockDot<8, kSignedBias, Scales::kOne>> 
   }
 };
 
+// For each 16 columns a byte with a scale and a floor; 64 bytes of codes; and a half-precision factor for each kind.
+// Each 32 bytes of codes have four blocks, from their lowest two bits to their highest.
+struct Q2_K : BlockFormat<Q2_K, 256, 84, BlockDot<2, 0, Scales::kHalfFloors>> {
+  template <int Unit>
+  static LEYDEN_INLINE void unpack(const uint8_t* data, W& w) {
+    const U both = shuffle_bytes(load_shared<Unit>(data, start), by_block<Unit>([](int b) { return b % 8 * 0x202 + 0x100; }));
+    const F scale = load_factor<Unit, 12>(data + 68, start), floor = load_factor<Unit, 14>(data + 68, start);
+    LEYDEN_UNROLL for (int half = 0; half < 2; ++half) {
+      w.scales[half] = scale * to_float((I)(both >> 8 * half & 0xF));
+      w.scales[2 + half] = floor * to_float((I)(both >> (8 * half + 4) & 0xF));
+    }
+    load_records<Unit, 8>(data + 16, [](int b) { return start(b) + b % 8 / 4 * 32; }, w.codes);
+    const U shift = by_block<Unit>([](int b) { return b % 4 * 2; });
+    LEYDEN_UNROLL for (U& codes : w.codes) codes = codes >> shift & 0x03030303;
+  }
+};
+
+// 32 bytes, whose bit b is block b's third; lower bits as in Q2_K; for each 16 columns a scale plus 32, as 8 bytes of
+// nibbles and 4 of upper bits; and a half-precision factor.
+struct Q3_K : BlockFormat<Q3_K, 256, 110, BlockDot<3, 4, Scales::kHalves>> {
+  // Tables of 16 bytes, by four blocks' third bits. They give the even or the odd blocks', as bit 2 of a nibble each.
+  static constexpr uint32_t kThirdBits[2][4] = {{0x04000400, 0x44404440, 0x04000400, 0x44404440},
+                                                {0x04040000, 0x04040000, 0x44444040, 0x44444040}};
+
+  template <int Unit>
+  static LEYDEN_INLINE void unpack(const uint8_t* data, W& w) {
+    const U tail = load_shared<Unit>(data + 94, start);
+    const U low = shuffle_bytes(tail, by_block<Unit>([](int b) { return b % 4 * 0x20002 + 0x30002; }));
+    const U high = shuffle_bytes(tail, by_block<Unit>([](int b) { return b % 2 * 0x20002 + 0xB000A; }));
+    const U nibble = by_block<Unit>([](int b) { return b % 8 / 4 * 4; }), pair = by_block<Unit>([](int b) { return b % 8 / 2 * 2; });
+    const U both = (low >> nibble & 0xF000F) | (to_bit_4(high, pair) & 0x300030);
+    const F factor = load_factor<Unit, 14>(data + 94, start);
+    w.scales[0] = factor * to_float((I)(both & 0xFFFF) - 32);
+    w.scales[1] = factor * to_float((I)(both >> 16) - 32);
+
+    // Four lanes have the even blocks or the odd ones. Their codes are put together as nibbles, before they are dealt out.
+    const U parity = by_block<Unit>([](int b) { return b % 2 * 2; }), own = by_block<Unit>([](int b) { return b % 4 / 2 * 4; });
+    const U to_nibbles = by_block<Unit>([](int b) { return kThirdBits[b % 2][b / 2 % 4]; });
+    LEYDEN_UNROLL for (int half = 0; half < 2; ++half) {
+      const U third = load_shared<Unit>(data + 16 * half, start);
+      U nibbles[2];
+      LEYDEN_UNROLL for (int late = 0; late < 2; ++late) {
+        const U lower = load_shared<Unit>(data + 32 + 32 * late + 16 * half, start) >> parity & 0x33333333;
+        nibbles[late] = lower | shuffle_bytes(to_nibbles, third >> 4 * late & kNibbles);
+      }
+      deal_to_pairs(nibbles[0], nibbles[1], w.codes + 4 * half);
+    }
+    LEYDEN_UNROLL for (U& codes : w.codes) codes = codes >> own & kNibbles;
+  }
+};
+
 // Q4_K and Q5_K start with two half-precision factors, and 12 bytes that hold a 6-bit scale and floor for each
 // block: those of blocks 0 to 3 whole, and the others' as a nibble and the two spare bits of the first.
 template <int Unit, class At, class W>
@@ -91,9 +156,8 @@ LEYDEN_INLINE void unpack_k_scales(const uint8_t* data, const At& start, W& w) {
   const U high = shuffle_bytes(head, by_block<Unit>([](int b) { return b % 4 * 0x10001 + 0x80004; }));
   const U late = by_block<Unit>([](int b) { return b % 8 >= 4; });
   const U both = ((low & 0xF) | (low >> 4 * late & 0xF0000)) | (high >> 2 * late & 0x300030);
-  const U factors = shuffle_bytes(head, U{} + 0x03020100);
-  w.scales[0] = from_f16(factors) * to_float((I)(both & 0xFFFF));
-  w.scales[1] = from_f16(factors >> 16) * to_float((I)(both >> 16));
+  w.scales[0] = load_factor<Unit, 0>(data, start) * to_float((I)(both & 0xFFFF));
+  w.scales[1] = load_factor<Unit, 2>(data, start) * to_float((I)(both >> 16));
 }
 
 // Each 32 bytes have one block in their low nibbles, and the next in their high ones.
@@ -134,7 +198,7 @@ struct Q6_K : BlockFormat<Q6_K, 256, 210, BlockDot<6, 32, Scales::kHalves>> {
   static LEYDEN_INLINE void unpack(const uint8_t* data, W& w) {
     const U scales = shuffle_bytes(load_shared<Unit>(data + 192, start),
                                    by_block<Unit>([](int b) { return b % 8 * 0x2000200 + 0x1000000; }));
-    const F factor = from_f16(shuffle_bytes(load_shared<Unit>(data + 194, start), U{} + 0x0F0E));
+    const F factor = load_factor<Unit, 14>(data + 194, start);
     w.scales[0] = factor * to_float((I)(scales << 16) >> 24);
     w.scales[1] = factor * to_float((I)scales >> 24);
     U low[8], high[8];

@@ -10,7 +10,7 @@ constexpr int block_in(int unit, int lane) {
   return slot / 8 * 8 + slot % 4 * 2 + slot / 4 % 2;
 }
 
-// A vector of value(block), for a `value` that the compiler can work out.
+// A vector of value(block). It is a constant if the compiler can work `value` out.
 template <int Unit, class Value, size_t... Lane>
 LEYDEN_INLINE U by_block(const Value& value, std::index_sequence<Lane...>) {
   return U{static_cast<uint32_t>(value(block_in(Unit, Lane)))...};
@@ -24,6 +24,21 @@ LEYDEN_INLINE U load_shared(const uint8_t* data, const At& at, int which = 0) {
   int offsets[kLanes / 4];
   LEYDEN_UNROLL for (int group = 0; group < kLanes / 4; ++group) offsets[group] = at(block_in(Unit, 4 * group + which));
   return load_groups(data, offsets);
+}
+
+// The half-precision factor that eight blocks share, at byte Byte of the 16 at at(block).
+template <int Unit, int Byte, class At>
+LEYDEN_INLINE F load_factor(const uint8_t* data, const At& at) {
+  if constexpr (kLanes == 8) {
+    using Halves = uint16_t __attribute__((vector_size(16)));
+    uint16_t half, halves[8];
+    std::memcpy(&half, data + Byte, sizeof half);
+    const Halves repeated = Halves{} + half;
+    std::memcpy(halves, &repeated, sizeof halves);
+    return load_f16(halves);
+  } else {
+    return from_f16(shuffle_bytes(load_shared<Unit>(data, at), U{} + (Byte + ((Byte + 1) << 8))));
+  }
 }
 
 // Where the records of four neighbouring lanes lie.
@@ -42,11 +57,28 @@ struct Window {
   }
 };
 
+// In every four lanes, the first two get word V of `first`, and the others that of `second`. x86 does that in one
+// instruction, but the compiler takes it only for floats.
+template <int V, size_t... Lane>
+LEYDEN_INLINE U to_pairs(U first, U second, std::index_sequence<Lane...>) {
+  return (U)__builtin_shufflevector((F)first, (F)second, (Lane / 4 * 4 + V + Lane % 4 / 2 * kLanes)...);
+}
+
+LEYDEN_INLINE void deal_to_pairs(U first, U second, U* words) {
+  constexpr auto lanes = std::make_index_sequence<kLanes>();
+  words[0] = to_pairs<0>(first, second, lanes);
+  words[1] = to_pairs<1>(first, second, lanes);
+  words[2] = to_pairs<2>(first, second, lanes);
+  words[3] = to_pairs<3>(first, second, lanes);
+}
+
 // Each lane gets Words words (4 or 8) from at(block) on, as one word of each of that many vectors.
 template <int Unit, int Words = 4, int First = 0, class At>
 LEYDEN_INLINE void load_records(const uint8_t* data, const At& at, U* words) {
   constexpr auto lanes = std::make_index_sequence<kLanes>();
-  if constexpr (kLanes == 16 && Window<Unit, At, Words, 0>::kFits) {  // half the instructions, with whole vectors
+  if constexpr (At{}(0) == At{}(2) && At{}(4) == At{}(6)) {  // pairs of lanes share a record
+    deal_to_pairs(load_shared<Unit>(data + 4 * First, at, 0), load_shared<Unit>(data + 4 * First, at, 2), words);
+  } else if constexpr (kLanes == 16 && Window<Unit, At, Words, 0>::kFits) {  // half the instructions, with whole vectors
     const U a = Window<Unit, At, Words, 0>::template gather<First>(data, lanes);
     const U c = Window<Unit, At, Words, 2>::template gather<First>(data, lanes);
     if constexpr (At{}(0) == At{}(1)) {
@@ -153,25 +185,30 @@ constexpr bool kInBlocks = std::is_base_of_v<BlockInputs, Dot>;
 
 // What a block has besides its codes.
 enum class Scales {
-  kOne,     // scale * (code - Zero)
-  kHalves,  // the same, with a scale for each 16 columns
-  kFloor,   // scale * code - floor
+  kOne,         // scale * (code - Zero)
+  kHalves,      // the same, with a scale for each 16 columns
+  kFloor,       // scale * code - floor
+  kHalfFloors,  // the same, with a scale and a floor for each 16 columns
 };
 
 // For codes of up to Bits bits. Those of 8 are signed, plus kSignedBias.
 template <int Bits, int Zero, Scales Kind>
 struct BlockDot : BlockInputs {
-  static constexpr int kParts = Kind == Scales::kHalves ? 2 : 1, kVectors = 8 / kParts;
+  static constexpr bool kFloors = Kind == Scales::kFloor || Kind == Scales::kHalfFloors;
+  static constexpr int kParts = Kind == Scales::kHalves || Kind == Scales::kHalfFloors ? 2 : 1, kVectors = 8 / kParts;
   static constexpr int kDepth = kWideSums || Bits == 8 ? kVectors : std::min(kVectors, 128 >> Bits);  // in 16 bits
 
   struct W {
     U codes[8];
-    F scales[Kind == Scales::kOne ? 1 : 2];  // the second may be the floor
+    F scales[kFloors ? 2 * kParts : kParts];  // of each part, and then its floor
   };
+
+  // The negated sum of a part's inputs.
+  static LEYDEN_INLINE U sum_of(int part, U sum, U first_sum) { return kParts == 1 ? sum : part ? sum - first_sum : first_sum; }
 
   static LEYDEN_INLINE F weighed(U dots, const W& w, int part, F sum, F scale, F sums) {
     F value = to_float((I)dots) * w.scales[part];
-    if constexpr (Kind == Scales::kFloor) value = mul_add(sum, w.scales[1], value);
+    if constexpr (kFloors) value = mul_add(sum, w.scales[kParts + part], value);
     return mul_add(value, scale, sums);
   }
 
@@ -179,14 +216,15 @@ struct BlockDot : BlockInputs {
   static LEYDEN_INLINE void add_one(const W& w, const X& x, F& sums) {
     LEYDEN_UNROLL for (int part = 0; part < kParts; ++part) {
       constexpr int kChain = std::min(kDepth, 4);
-      U dots = (U)(kParts == 1 ? x.sum : part ? x.sum - x.first_sum : x.first_sum) * Zero;
+      const U sum = sum_of(part, (U)x.sum, (U)x.first_sum);
+      U dots = sum * Zero;
       LEYDEN_UNROLL for (int begin = part * kVectors; begin < (part + 1) * kVectors; begin += kChain) {
         U chain = {};
         LEYDEN_UNROLL for (int v = begin; v < begin + kChain; ++v)
           chain = Bits == 8 ? dot_signed(chain, w.codes[v], x.bytes[v]) : dot_bytes(chain, w.codes[v], x.bytes[v]);
         dots += Bits == 8 ? chain : widen_sums(chain);
       }
-      sums = weighed(dots, w, part, to_float(x.sum), x.scale, sums);
+      sums = weighed(dots, w, part, to_float((I)sum), x.scale, sums);
     }
   }
 
@@ -197,7 +235,7 @@ struct BlockDot : BlockInputs {
     LEYDEN_UNROLL for (int part = 0; part < kParts; ++part) {
       U dots[R][T], narrow[R][T];
       LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
-        const U sum = kParts == 1 ? x(t, kSum) : part ? x(t, kSum) - x(t, kFirstSum) : x(t, kFirstSum);
+        const U sum = sum_of(part, x(t, kSum), x(t, kFirstSum));
         LEYDEN_UNROLL for (int r = 0; r < R; ++r) dots[r][t] = sum * Zero;
       }
       LEYDEN_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -215,7 +253,7 @@ struct BlockDot : BlockInputs {
         }
       }
       LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
-        const F scale = shared_by<R>((F)x(t, kScale)), sum = to_float((I)x(t, kSum));
+        const F scale = shared_by<R>((F)x(t, kScale)), sum = to_float((I)sum_of(part, x(t, kSum), x(t, kFirstSum)));
         LEYDEN_UNROLL for (int r = 0; r < R; ++r) sums[r][t] = pinned(weighed(dots[r][t], w[r], part, sum, scale, sums[r][t]));
       }
     }

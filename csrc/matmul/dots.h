@@ -42,11 +42,7 @@ struct OneLane {
   const uint8_t* const* tokens;
   int64_t at;  // the unit's first byte
   LEYDEN_INLINE const uint8_t* address(int t, int v) const { return tokens[t] + at + v * sizeof(uint32_t); }
-  LEYDEN_INLINE U operator()(int t, int v) const {
-    uint32_t word;
-    std::memcpy(&word, address(t, v), sizeof word);
-    return from_lanes<Dot>(U{} + word);
-  }
+  LEYDEN_INLINE U operator()(int t, int v) const { return from_lanes<Dot>(U{} + load_word(address(t, v))); }
 };
 
 // In a register if several instructions use it. Otherwise the one may as well read it from memory.

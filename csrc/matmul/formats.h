@@ -8,6 +8,7 @@
 #pragma once
 
 #include "matmul/block_formats.h"
+#include "matmul/codebook_formats.h"
 #include "matmul/dots.h"
 
 struct F32 {
@@ -80,6 +81,36 @@ struct FP8 {
   static LEYDEN_INLINE void decode(const uint8_t* data, const uint8_t*, U* w) { widen_e4m3((U)load(data), w); }
 };
 
+// As FP8, times its block's share of the row's largest scale. That rounds it to 15 bits of the row's largest weight.
+struct FP8Blocks {
+  using Dot = ShortDot<true>;
+  static constexpr int kBytes = 4 * kLanes, kScales = sizeof(uint32_t);
+  static constexpr float kWholeShare = 32767;
+
+  // The scales that `factor` and `decode` read: the row's factor, and then each step's share in both halves of a word.
+  static const uint8_t* prepare(const Matrix& m, int64_t row) {
+    static thread_local Scratch memory;
+    const uint8_t* stored = m.block_scales + row / m.rows_sharing_scales * m.row_scales();
+    const auto scale_at = [&](int64_t column) { return ScaledBF16::multiplier(stored + column / kFP8Block * sizeof(float)); };
+    float peak = 0;
+    for (int64_t column = 0; column < m.columns; column += kFP8Block) peak = std::max(peak, std::abs(scale_at(column)));
+    uint32_t* words = memory.get<uint32_t>(1 + ceil_div(m.columns, Dot::kColumns));
+    words[0] = std::bit_cast<uint32_t>(peak * (32768 / kWholeShare / 64));
+    for (int64_t column = 0; column < m.columns; column += Dot::kColumns) {
+      const float share = peak > 0 ? scale_at(column) / peak * kWholeShare : 0;
+      words[1 + column / Dot::kColumns] = (std::bit_cast<uint32_t>(share + kRounder) & 0xFFFF) * 0x10001;
+    }
+    return reinterpret_cast<const uint8_t*>(words);
+  }
+
+  static LEYDEN_INLINE float factor(const uint8_t* scales) { return ScaledBF16::multiplier(scales); }
+  static LEYDEN_INLINE void decode(const uint8_t* data, const uint8_t* scales, U* w) {
+    const U share = U{} + load_word(scales + sizeof(float));
+    widen_e4m3((U)load(data), w);
+    LEYDEN_UNROLL for (int u = 0; u < 2; ++u) w[u] = scale_shorts(w[u], share);
+  }
+};
+
 // Its block scales are E4M3 without a sign, and are likewise taken times 64. Moved into a float's bit
 // positions, one is its value divided by 2^120.
 struct NVFP4 {
@@ -127,6 +158,7 @@ LEYDEN_INLINE void with_format(Format format, const Body& body) {
     case Format::kScaledBF16: return body.template operator()<ScaledBF16>();
     case Format::kF16: return body.template operator()<F16>();
     case Format::kFP8: case Format::kFP8Rows: return body.template operator()<FP8>();
+    case Format::kFP8Blocks: return body.template operator()<FP8Blocks>();
     case Format::kNVFP4: return body.template operator()<NVFP4>();
     case Format::kQ4_0: return body.template operator()<Q4_0>();
     case Format::kQ5_0: return body.template operator()<Q5_0>();
@@ -137,5 +169,12 @@ LEYDEN_INLINE void with_format(Format format, const Body& body) {
     case Format::kQ6_K: return body.template operator()<Q6_K>();
     case Format::kMXFP4: return body.template operator()<MXFP4>();
     case Format::kGgufNVFP4: return body.template operator()<GgufNVFP4>();
+    case Format::kQ4_1: return body.template operator()<Q4_1>();
+    case Format::kQ2_K: return body.template operator()<Q2_K>();
+    case Format::kQ3_K: return body.template operator()<Q3_K>();
+    case Format::kIQ3_XXS: return body.template operator()<IQ3_XXS>();
+    case Format::kIQ3_S: return body.template operator()<IQ3_S>();
+    case Format::kIQ4_NL: return body.template operator()<IQ4_NL>();
+    case Format::kIQ4_XS: return body.template operator()<IQ4_XS>();
   }
 }

@@ -79,11 +79,28 @@ void multiply_in_passes(const Band& band, const Token* tokens, int64_t count) {
   }
 }
 
+// In FP8 blocks, the rows must share their scales.
+template <class Fmt>
+Band band_of(const Matrix& m, int64_t first, int64_t end) {
+  const int64_t steps = ceil_div(m.columns, Fmt::Dot::kColumns), bytes = m.row_bytes();
+  Band band{m.data + first * bytes, nullptr, bytes, 0, first, end - first, m.columns, steps, m.scale};
+  if constexpr (std::is_same_v<Fmt, FP8Blocks>) {
+    band.scales = Fmt::prepare(m, first);
+  } else {
+    band.row_scales = m.row_scales();
+    band.scales = m.block_scales + first * band.row_scales;
+  }
+  return band;
+}
+
 template <class Fmt, template <class> class Fold>
 void multiply_rows(const Matrix& m, int64_t first, int64_t end, const Token* tokens, int64_t count, bool by_lane) {
   using Dot = typename Fmt::Dot;
-  const int64_t steps = ceil_div(m.columns, Dot::kColumns), bytes = m.row_bytes(), scales = m.row_scales();
-  Band band{m.data + first * bytes, m.block_scales + first * scales, bytes, scales, first, end - first, m.columns, steps, m.scale};
+  if constexpr (std::is_same_v<Fmt, FP8Blocks>)
+    for (int64_t next; (next = round_up(first + 1, m.rows_sharing_scales)) < end; first = next)
+      multiply_rows<Fmt, Fold>(m, first, next, tokens, count, by_lane);
+  Band band = band_of<Fmt>(m, first, end);
+  const int64_t steps = band.steps, bytes = band.row_bytes, scales = band.row_scales;
 
   // Rows whose last step would run past the end of the matrix are read from a padded copy.
   Band last = band;
@@ -96,7 +113,7 @@ void multiply_rows(const Matrix& m, int64_t first, int64_t end, const Token* tok
     std::copy_n(m.data + last.first * bytes, last.rows * bytes, copy.data());
     std::copy_n(m.block_scales + last.first * scales, last.rows * scales, copy.data() + scales_at);
     last.data = copy.data();
-    last.scales = scales ? copy.data() + scales_at : nullptr;
+    last.scales = scales ? copy.data() + scales_at : band.scales;
   }
 
   if (needs_a_panel<Dot>(count)) {

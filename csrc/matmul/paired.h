@@ -86,7 +86,8 @@ struct Paired<BlockDot<Bits, Zero, Kind>> : InPairs {
     LEYDEN_UNROLL for (int t = 0; t < T; t += 2) {
       U inputs[4];
       LEYDEN_UNROLL for (int v = 0; v < 8; v += 2) inputs[v / 2] = pair_tokens(x, t, v);
-      const F scale = (F)of_tokens(x, t, Dot::kScale), sum = to_float((I)of_tokens(x, t, Dot::kSum));
+      const F scale = (F)of_tokens(x, t, Dot::kScale);
+      const U sum = of_tokens(x, t, Dot::kSum), first_sum = of_tokens(x, t, Dot::kFirstSum);
       LEYDEN_UNROLL for (int r = 0; r < R; ++r)
         LEYDEN_UNROLL for (int half = 0; half < 2; ++half) {
           W two_rows;
@@ -95,7 +96,8 @@ struct Paired<BlockDot<Bits, Zero, Kind>> : InPairs {
             U dots = {};
             LEYDEN_UNROLL for (int v = part * Dot::kVectors; v < (part + 1) * Dot::kVectors; v += 2)
               dots = dot_pairs(dots, inputs[v / 2], w[r].codes[v + half]);
-            sums[r][t + half] = pinned(Dot::weighed(dots, two_rows, part, sum, scale, sums[r][t + half]));
+            const F part_sum = to_float((I)Dot::sum_of(part, sum, first_sum));
+            sums[r][t + half] = pinned(Dot::weighed(dots, two_rows, part, part_sum, scale, sums[r][t + half]));
           }
         }
       asm volatile("" ::: "memory");  // the weights are read again for the next pair: the registers cannot hold them all

@@ -42,8 +42,7 @@ void stream_rows(const Band& band, int64_t begin, int64_t end, const Token* toke
 // As stream_rows, for any number of rows and tokens. A block's sums change so seldom that they can stay in memory.
 // Unpacking takes so many instructions that the core looks only a step ahead, so reads are announced twice.
 template <class Fmt>
-  requires kInBlocks<typename Fmt::Dot>
-void multiply_direct(const Band& band, const Token* tokens, int64_t count) {
+void stream_blocks(const Band& band, const Token* tokens, auto count) {
   using Dot = typename Fmt::Dot;
   const int64_t gap = ceil_div(band.rows, kStreams), each = run_steps<Dot>(band.steps), apart = gap * band.row_bytes;
   F sums[kStreams * Dot::kTiling.direct_tokens];
@@ -72,6 +71,15 @@ void multiply_direct(const Band& band, const Token* tokens, int64_t count) {
           tokens[t].put(band.first + row + r * gap, from == 0, sum_lanes(Dot::close(*sum, nullptr, F{})) * band.factor<Fmt>(0));
     }
   }
+}
+
+// With no loop over tokens, a vector of weights is used as soon as it is unpacked, which is about a sixth faster.
+template <class Fmt>
+  requires kInBlocks<typename Fmt::Dot>
+void multiply_direct(const Band& band, const Token* tokens, int64_t count) {
+  if constexpr (kIsTuned)
+    if (count == 1) return stream_blocks<Fmt>(band, tokens, std::integral_constant<int64_t, 1>());
+  stream_blocks<Fmt>(band, tokens, count);
 }
 
 template <class Fmt>

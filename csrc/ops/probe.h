@@ -19,14 +19,15 @@ inline double probe(Pool& pool, Ceiling kind, In memory) {
     if (kind == Ceiling::kShort) done[task] = spin<U>(2, [&](U s, U v) { return dot_shorts(s, v, v); });
     if (kind == Ceiling::kByte) done[task] = spin<U>(4, [&](U s, U v) { return dot_bytes(s, v, v); });
     if (kind != Ceiling::kRead) return;
-    const int64_t part = memory.width / 32 * 16;  // two streams
+    const int64_t part = memory.width / kStreams / 16 * 16;
     U seen = {};
     for (int64_t at = 0; at < part; at += 16)
-      for (const float* line : {memory[task] + at, memory[task] + part + at}) {
-        prefetch(line, 2048);
+      LEYDEN_UNROLL for (int stream = 0; stream < kStreams; ++stream) {
+        const float* line = memory[task] + stream * part + at;
+        prefetch(line, kNearPrefetchBytes);
         seen = pinned(seen | (U)load(line));
       }
-    done[task] = 2.0 * part * sizeof(float);
+    done[task] = 1.0 * kStreams * part * sizeof(float);
   });
   return std::accumulate(done.begin(), done.end(), 0.0);
 }

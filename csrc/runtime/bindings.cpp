@@ -47,7 +47,10 @@ struct OwnedMatrix {
     matrix = {format, rows, columns, data.data(), scales ? scales->data() : nullptr, scale};
     REQUIRE(rows > 0 && columns > 0 && matrix.row_bytes() == bytes);
     REQUIRE(scales.has_value() == (matrix.row_scales() > 0));
-    REQUIRE(!scales || (scales->shape(0) == data.shape(0) && static_cast<int64_t>(scales->shape(1)) == matrix.row_scales()));
+    if (!scales) return;
+    if (format == Format::kFP8Blocks && scales->shape(0) != data.shape(0)) matrix.rows_sharing_scales = kFP8Block;
+    REQUIRE(static_cast<int64_t>(scales->shape(0)) == (rows - 1) / matrix.rows_sharing_scales + 1);
+    REQUIRE(static_cast<int64_t>(scales->shape(1)) == matrix.row_scales());
   }
 };
 
@@ -368,7 +371,15 @@ NB_MODULE(_kernels, m) {
       .value("Q5_K", Format::kQ5_K)
       .value("Q6_K", Format::kQ6_K)
       .value("MXFP4", Format::kMXFP4)
-      .value("GGUF_NVFP4", Format::kGgufNVFP4);
+      .value("GGUF_NVFP4", Format::kGgufNVFP4)
+      .value("Q4_1", Format::kQ4_1)
+      .value("Q2_K", Format::kQ2_K)
+      .value("Q3_K", Format::kQ3_K)
+      .value("IQ3_XXS", Format::kIQ3_XXS)
+      .value("IQ3_S", Format::kIQ3_S)
+      .value("IQ4_NL", Format::kIQ4_NL)
+      .value("IQ4_XS", Format::kIQ4_XS)
+      .value("FP8_BLOCKS", Format::kFP8Blocks);
   nb::enum_<Ceiling>(m, "Ceiling")
       .value("read", Ceiling::kRead)
       .value("float32", Ceiling::kFloat)

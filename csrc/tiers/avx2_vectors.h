@@ -53,6 +53,8 @@ LEYDEN_INLINE U as_weight(U v) {
 
 LEYDEN_INLINE I weigh(U sums, U weight) { return (I)_mm256_madd_epi16((__m256i)sums, (__m256i)weight); }
 
+LEYDEN_INLINE U scale_shorts(U v, U by) { return (U)_mm256_mulhrs_epi16((__m256i)v, (__m256i)by); }
+
 LEYDEN_INLINE U shorts_to_lanes(U v) { return v; }
 LEYDEN_INLINE U shorts_from_lanes(U v) { return v; }
 

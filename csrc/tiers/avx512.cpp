@@ -62,6 +62,8 @@ LEYDEN_INLINE I weigh(U sums, U weight) { return (I)_mm512_madd_epi16((__m512i)s
 
 LEYDEN_INLINE U dot_shorts(U sums, U w, U x) { return (U)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)w, (__m512i)x); }
 
+LEYDEN_INLINE U scale_shorts(U v, U by) { return (U)_mm512_mulhrs_epi16((__m512i)v, (__m512i)by); }
+
 LEYDEN_INLINE U shorts_to_lanes(U v) { return v; }
 LEYDEN_INLINE U shorts_from_lanes(U v) { return v; }
 

@@ -54,7 +54,14 @@ LEYDEN_INLINE void load_dealt(const uint8_t* p, U& even, U& odd) {
 
 LEYDEN_INLINE U look_up_e2m1(U codes) { return (U)vqtbl1q_u8(uint8x16_t{LEYDEN_E2M1_TABLE}, (uint8x16_t)codes); }
 
-LEYDEN_INLINE U dot_bytes(U sums, U w, U x) { return (U)vdotq_s32((int32x4_t)sums, (int8x16_t)w, (int8x16_t)x); }
+LEYDEN_INLINE U dot_bytes(U sums, U w, U x) {
+#if defined(__clang__) && !defined(__ARM_FEATURE_DOTPROD)  // before version 16, it then lacks the intrinsic
+  asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(w), "w"(x));
+  return sums;
+#else
+  return (U)vdotq_s32((int32x4_t)sums, (int8x16_t)w, (int8x16_t)x);
+#endif
+}
 
 LEYDEN_INLINE U as_weight(U v) { return (U)((I)(v << 16) >> 16); }
 
@@ -64,6 +71,8 @@ LEYDEN_INLINE U dot_shorts(U sums, U w, U x) {
   const auto a = (int16x8_t)w, b = (int16x8_t)x;
   return (U)vmlal_high_s16(vmlal_s16((int32x4_t)sums, vget_low_s16(a), vget_low_s16(b)), a, b);
 }
+
+LEYDEN_INLINE U scale_shorts(U v, U by) { return (U)vqrdmulhq_s16((int16x8_t)v, (int16x8_t)by); }
 
 LEYDEN_INLINE U shorts_to_lanes(U v) { return (U)__builtin_shufflevector((int16x8_t)v, (int16x8_t)v, 0, 4, 1, 5, 2, 6, 3, 7); }
 LEYDEN_INLINE U shorts_from_lanes(U v) { return (U)__builtin_shufflevector((int16x8_t)v, (int16x8_t)v, 0, 2, 4, 6, 1, 3, 5, 7); }
@@ -92,9 +101,12 @@ namespace i8mm {
 namespace {
 
 // Sums of [a's first 8 bytes, its last 8] times [b's first 8, its last 8], a's varying more slowly.
-// In assembly, since the rest of the file is not compiled for it.
+// SMMLA, by its encoding: the rest of the file is not compiled for it, and then clang's assembler does not know it.
+asm(".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
+    ".set .Lnumber_of_v\\n, \\n\n"
+    ".endr");
 LEYDEN_INLINE U dot_pairs(U sums, U a, U b) {
-  asm(".arch armv8.2-a+dotprod+i8mm\n\tsmmla %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
+  asm(".inst 0x4E80A400 | .Lnumber_of_%0 | (.Lnumber_of_%1 << 5) | (.Lnumber_of_%2 << 16)" : "+w"(sums) : "w"(a), "w"(b));
   return sums;
 }
 

@@ -97,6 +97,12 @@ LEYDEN_INLINE U dot_shorts(U sums, U w, U x) {
 #endif
 }
 
+// 16-bit integers times so many 32,768ths, rounded half up. Neither is -32,768.
+LEYDEN_INLINE U scale_shorts(U v, U by) {
+  const I even = ((I)(v << 16) >> 16) * ((I)(by << 16) >> 16), odd = ((I)v >> 16) * ((I)by >> 16);
+  return ((U)((even + 0x4000) >> 15) & 0xFFFF) | (U)((odd + 0x4000) >> 15) << 16;
+}
+
 // Moves the two integers that `dot_shorts` sums into a lane to that lane's own bits, and back.
 LEYDEN_INLINE U shorts_to_lanes(U v) { return v; }
 LEYDEN_INLINE U shorts_from_lanes(U v) { return v; }

@@ -9,18 +9,20 @@ constexpr int64_t kLeastConvChannels = 64, kMostConvChannels = 1024;  // in a ta
 // Matrix products, for each arithmetic: a tile's sums should just fill the registers.
 struct Tiling {
   int vectors, tokens;  // of a panel's tile. Each vector is kLanes rows
-  int direct_tokens;    // that share one pass over weights as they stream from memory
+  int direct_tokens;    // that share one pass over weights as they stream; their inputs should fit the first cache
   int most_direct;      // tokens, before a panel pays
 };
 
-// The portable tier spends its time in the dot products themselves, so larger tiles would only take longer to compile.
+// The portable tier spends its time in the dot products themselves, so more kernels would only take longer to compile.
+constexpr bool kIsTuned = std::string_view(kName) != "portable";
+
 constexpr Tiling for_this_tier(Tiling in_32_registers, Tiling in_16) {
-  if (std::string_view(kName) == "portable") return {2, 2, 4, 4};
+  if (!kIsTuned) return {2, 2, 4, 4};
   return kRegisters == 32 ? in_32_registers : in_16;
 }
 constexpr Tiling kFloatTiling = for_this_tier({4, 6, 4, 8}, {2, 6, 4, 8});
-constexpr Tiling kShortTiling = for_this_tier({4, 6, 8, 12}, {2, kWideSums ? 6 : 5, 8, 16});
-constexpr Tiling kByteTiling = for_this_tier({2, 6, 8, 16}, {2, 3, 8, 16});
+constexpr Tiling kShortTiling = for_this_tier({4, 6, 8, 12}, {2, kWideSums ? 6 : 5, 6, 16});
+constexpr Tiling kByteTiling = for_this_tier({2, 6, 8, 16}, {2, 3, 6, 16});
 constexpr Tiling kBlockTiling = for_this_tier({3, 4, 6, 12}, {2, 4, 6, 12});
 
 constexpr int kStreams = 4;                  // rows read side by side, to keep enough reads in flight

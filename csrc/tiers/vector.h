@@ -39,6 +39,12 @@ LEYDEN_INLINE F load(const void* p) {
   return v;
 }
 
+LEYDEN_INLINE uint32_t load_word(const void* p) {
+  uint32_t word;
+  std::memcpy(&word, p, sizeof word);
+  return word;
+}
+
 LEYDEN_INLINE void store(float* p, F v) { std::memcpy(p, &v, sizeof v); }
 
 // With `left` values to go in the row: missing lanes read as `fill`, and are not written.

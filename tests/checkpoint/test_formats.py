@@ -27,7 +27,7 @@ def test_gguf_types_decode_bit_for_bit_as_the_gguf_package_does(form):
     kind, rng = gguf.GGMLQuantizationType[form.removeprefix("GGUF_")], np.random.default_rng(0)
     values, size = gguf.GGML_QUANT_SIZES[kind]
     samples = [rng.integers(0, 256, (200, 512 // values * size), np.uint8)]
-    if not form.endswith(("_K", "NVFP4")):  # which the package cannot write
+    if not form.endswith(("_K", "NVFP4")) and not form.startswith("IQ"):  # which the package cannot write
         samples.append(gguf.quantize(rng.standard_normal((200, 512), np.float32), kind).view(np.uint8))
     for data in samples:
         expected, rows = gguf.dequantize(data, kind), np.array([7, 0, 7])
@@ -75,6 +75,17 @@ def test_fp8_has_one_scale_or_one_for_each_row(stored, shape):
     assert_array_equal(weight.rows(slice(1, None)).decode(np.array([4, 0])), expected[[5, 1]])
 
 
+@pytest.mark.parametrize(
+    ("name", "shape"), [("weight_scale_inv", (2, 3)), ("weight_scale", (2, 3)), ("weight_scale", (2, 1, 3, 1))]
+)
+def test_fp8_in_blocks_that_may_be_cut_short(stored, name, shape):
+    data, scales = fp8(130, 260), torch.rand(shape).bfloat16()
+    weight = stored({"weight": data, name: scales}).matrix("m", 130, 260)
+    expected = data.float() * torch.kron(scales.float().reshape(2, 3), torch.ones(128, 128))[:130, :260]
+    assert_array_equal(weight.decode(), expected)
+    assert_array_equal(weight.rows(slice(1, None)).decode(np.array([128, 126])), expected[[129, 127]])
+
+
 def test_float16(stored):
     weights = stored({"weight": (data := torch.randn(ROWS, COLUMNS).half())})
     assert_array_equal(weights.matrix("m", ROWS, COLUMNS).decode(), data.float())
@@ -92,8 +103,8 @@ def test_experts_in_stacks_as_transformers_holds_them(stored):
 @pytest.mark.parametrize(
     ("tensors", "words"),
     [
-        ({"weight": fp8(ROWS, COLUMNS), "weight_scale_inv": torch.ones(1, 1)}, "block-scaled FP8"),
-        ({"weight": fp8(ROWS, COLUMNS), "weight_scale": torch.ones(ROWS, 2)}, "block-scaled FP8"),
+        ({"weight": fp8(ROWS, COLUMNS), "weight_scale_inv": torch.ones(2, 2)}, "other than 128 by 128"),
+        ({"weight": fp8(ROWS, COLUMNS), "weight_scale": torch.ones(ROWS, 2)}, "other than 128 by 128"),
         ({"weight": fp8(ROWS, COLUMNS), "weight_scale": torch.ones(ROWS, 1) / 0}, "not finite"),
         ({"qweight": packed(torch.int32)}, "GPTQ or AWQ"),
         ({"weight_packed": packed(torch.int32), "weight_scale": torch.ones(ROWS, 1)}, "pack-quantized"),

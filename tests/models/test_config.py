@@ -23,7 +23,7 @@ def changed(folder, change):
     ("change", "words"),
     [
         ({"model_type": "mistral"}, '"mistral", an architecture that Leyden does not run'),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, 'rope_type to "yarn", which Leyden does not support'),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, 'rope_type to "dynamic", which Leyden does not support'),
         ({"sliding_window": 128}, "sliding_window to 128, which Leyden does not support"),
         ({"attention_bias": True}, "attention_bias to true, which Leyden does not support"),
         ({"quantization_config": {"quant_method": "awq"}}, '"awq", which Leyden does not support'),

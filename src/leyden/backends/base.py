@@ -57,6 +57,18 @@ class StateStore(Protocol):
     def write(self, block: int, data: memoryview) -> None: ...
 
 
+@dataclass(frozen=True)
+class Rotary:
+    """Of n frequencies, number i turns a head's columns i and n + i together by position * frequency.
+
+    Columns from 2 * n on stay as they are.
+    """
+
+    frequencies: tuple[float, ...]
+    interleaved: bool = False  # the two are taken from columns 2 * i and 2 * i + 1
+    magnitude: float = 1  # multiplies the columns that turn
+
+
 class Backend(Protocol):
     @property
     def name(self) -> str:
@@ -191,11 +203,8 @@ class Backend(Protocol):
         The state holds v's width * a key's size floats.
         """
 
-    def rope(self, x: Tensor, frequencies: tuple[float, ...], head_dim: int, interleaved: bool, batch: Batch) -> Tensor:
-        """Of n frequencies, number i turns a head's columns i and n + i together by position * frequency.
-
-        If `interleaved`, the two are taken from columns 2 * i and 2 * i + 1. Columns from 2 * n on stay as they are.
-        """
+    def rope(self, x: Tensor, rotary: Rotary, head_dim: int, batch: Batch) -> Tensor:
+        """Turns each head by its row's position."""
 
     def remember(self, k: Tensor, v: Tensor, head_dim: int, pages: StatePart, batch: Batch) -> None:
         """Stores keys and values. A back end may keep them in half precision, or if so set in 8 bits."""

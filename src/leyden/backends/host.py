@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from leyden.backends.base import LOGIT_ROWS, SMALL_STEP_TOKENS, Layers, Segment
+from leyden.backends.base import LOGIT_ROWS, SMALL_STEP_TOKENS, Layers, Rotary, Segment
 from leyden.backends.buffers import Buffers, anonymous
 from leyden.backends.host_sampling import edited, likeliest
 from leyden.backends.sampling import LEAST_LOGPROB, Ints, SamplingBatch, TopLogprobs
@@ -63,15 +63,16 @@ class HostBatch:
         self.small = sum(segment.count for segment in segments) <= SMALL_STEP_TOKENS
         self._tentative = [row for s, rows in self.spans() for row in range(rows.stop - s.tentative, rows.stop)]
         self.deferred: list[tuple[str, list[Floats], tuple[Any, ...]]] = []  # by the op's name
-        self.rotations: dict[tuple[float, ...], tuple[Floats, Floats]] = {}
+        self.rotations: dict[Rotary, tuple[Floats, Floats]] = {}
 
-    def rotation(self, frequencies: tuple[float, ...]) -> tuple[Floats, Floats]:
+    def rotation(self, rotary: Rotary) -> tuple[Floats, Floats]:
         """Cosines and sines, [rows, frequencies]. The angle is a float32 product, as it was in training."""
-        if frequencies not in self.rotations:
+        if rotary not in self.rotations:
             positions = [np.arange(s.position, s.position + s.count, dtype=np.float32) for s in self.segments]
-            angles = np.outer(np.concatenate(positions), np.asarray(frequencies, np.float32)).astype(np.float64)
-            self.rotations[frequencies] = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
-        return self.rotations[frequencies]
+            angles = np.outer(np.concatenate(positions), np.asarray(rotary.frequencies, np.float32)).astype(np.float64)
+            cosines, sines = rotary.magnitude * np.cos(angles), rotary.magnitude * np.sin(angles)
+            self.rotations[rotary] = cosines.astype(np.float32), sines.astype(np.float32)
+        return self.rotations[rotary]
 
     def spans(self) -> Iterator[tuple[Segment, slice]]:
         row = 0

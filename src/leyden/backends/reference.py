@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from leyden.backends.base import PAGE_TOKENS, Segment
+from leyden.backends.base import PAGE_TOKENS, Rotary, Segment
 from leyden.backends.host import HostBatch, HostOps
 from leyden.checkpoint.formats import Floats, Weight
 
@@ -150,12 +150,10 @@ class ReferenceBackend(HostOps):
                 y[t] = qs[t] @ s * size**-0.5
         return y.reshape(v.shape)
 
-    def rope(
-        self, x: Floats, frequencies: tuple[float, ...], head_dim: int, interleaved: bool, batch: HostBatch
-    ) -> Floats:
-        cos, sin = (table[:, None, :] for table in batch.rotation(frequencies))
+    def rope(self, x: Floats, rotary: Rotary, head_dim: int, batch: HostBatch) -> Floats:
+        cos, sin = (table[:, None, :] for table in batch.rotation(rotary))
         turned, kept = np.split(x.reshape(len(x), -1, head_dim), [2 * cos.shape[2]], axis=2)
-        first, second = (turned[..., 0::2], turned[..., 1::2]) if interleaved else np.split(turned, 2, axis=2)
+        first, second = (turned[..., 0::2], turned[..., 1::2]) if rotary.interleaved else np.split(turned, 2, axis=2)
         return np.concatenate([first * cos - second * sin, second * cos + first * sin, kept], axis=2).reshape(x.shape)
 
     def remember(self, k: Floats, v: Floats, head_dim: int, pages: _Bytes, batch: HostBatch) -> None:

@@ -24,6 +24,12 @@ class Config:
         """The same settings, with `expect` refusing none: enough to size a model that another runtime will serve."""
         return Config(self._values, self.path, lenient=True)
 
+    def values(self) -> dict[str, Any]:
+        return {key: value for key, value in self._values.items() if value is not None}
+
+    def updated(self, changes: dict[str, Any]) -> "Config":
+        return Config(self._values | changes, self.path, lenient=self._lenient)
+
     def get(self, key: str, default: Any = None) -> Any:
         value = self._values.get(key)
         return default if value is None else value

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from leyden.checkpoint.safetensors import header_of, matrices_in, weight_files
 from leyden.errors import CheckpointError
 
 _VISION = re.compile(r"visual\.|vision_")
+_EXPERTS = re.compile(r"\.layers\.([0-9]{1,4})\.\w+\.experts\.")
 _EMBEDDINGS = re.compile(r"embed(dings|_tokens)\.")
 
 
@@ -22,6 +23,7 @@ class Sizes:
     drafter: int = 0  # those of an embedded MTP
     a_token: int | None = None  # what decoding one token reads
     tensors: int = 0
+    experts: Sequence[int] = ()  # the routed ones of each block, up to the last block that has any
 
 
 class TensorSize(NamedTuple):
@@ -40,6 +42,7 @@ def of_tensors(config: Config, tensors: Iterable[TensorSize]) -> Sizes:
     head_is_embeddings = not any("lm_head" in name for name in bytes_by_name)
     expert_share = _share_of_experts_chosen(config)
     drafter = 0
+    experts = Counter[int]()
     read_per_token = 0.0
     for name, size in bytes_by_name.items():
         if name.startswith("mtp."):
@@ -49,10 +52,13 @@ def of_tensors(config: Config, tensors: Iterable[TensorSize]) -> Sizes:
         elif _EMBEDDINGS.search(name) and not head_is_embeddings:
             continue  # a token reads one row of them
         elif ".experts." in name:
+            if block := _EXPERTS.search(name):
+                experts[int(block[1])] += size
             read_per_token += size * expert_share
         else:
             read_per_token += size
-    return Sizes(sum(bytes_by_name.values()), drafter, round(read_per_token), matrices)
+    by_block = [experts[block] for block in range(max(experts, default=-1) + 1)]
+    return Sizes(sum(bytes_by_name.values()), drafter, round(read_per_token), matrices, by_block)
 
 
 def _share_of_experts_chosen(config: Config) -> float:

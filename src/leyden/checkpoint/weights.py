@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from leyden.checkpoint.config import Config
 from leyden.checkpoint.files import opened, parse_object, read_text
-from leyden.checkpoint.formats import NVFP4_BLOCK, PLAIN, Floats, Format, Weight, widen
+from leyden.checkpoint.formats import FP8_BLOCK, NVFP4_BLOCK, PLAIN, Floats, Format, Weight, widen
 from leyden.checkpoint.gguf.discovery import gguf_file
 from leyden.checkpoint.gguf.model import SCALE, Gguf
 from leyden.checkpoint.safetensors import StoredTensor, map_file, matrices_in, weight_files
@@ -30,7 +30,6 @@ _EXPERT = re.compile(r"(.+\.experts)\.([0-9]+)\.(gate|up|down)_proj")
 _UNSUPPORTED = {
     "qweight": "GPTQ or AWQ",
     "pre_quant_scale": "rescaled inputs (AWQ or SmoothQuant)",
-    "weight_scale_inv": "block-scaled FP8",
     "weight_g_idx": "reordered groups",
     "weight.absmax": "bitsandbytes",
     "scales": "MLX",
@@ -167,16 +166,24 @@ class Weights:
         data = self._shaped(tensor, rows, columns).data.reshape(rows, -1)
         if tensor.dtype in PLAIN:
             return Weight(_format(tensor), data)
-        scales = self._find(f"{name}_scale", PLAIN)
-        if math.prod(scales.shape) == 1:
-            return Weight("FP8", data, scale=self._scalar(f"{name}_scale"))
-        if scales.shape not in ((rows,), (rows, 1)):
-            raise _unsupported(scales, "block-scaled FP8")
-        return Weight("FP8_ROWS", data, _finite(scales).view(np.uint8).reshape(rows, 4))
+        return self._fp8(name, data)
 
     def experts(self, module: str, projection: str, count: int, rows: int, columns: int) -> list[Weight]:
         """One projection of each of a layer's experts."""
         return [self.matrix(f"{module}.{expert}.{projection}", rows, columns) for expert in range(count)]
+
+    def _fp8(self, name: str, codes: NDArray[np.uint8]) -> Weight:
+        """Despite its name, `weight_scale_inv` multiplies too."""
+        rows, columns = codes.shape
+        scales = self._find(f"{name}_scale_inv" if f"{name}_scale_inv" in self._tensors else f"{name}_scale", PLAIN)
+        blocks = (math.ceil(rows / FP8_BLOCK), math.ceil(columns / FP8_BLOCK))
+        if math.prod(scales.shape) == 1:
+            return Weight("FP8", codes, scale=self._scalar(scales.name))
+        if scales.shape in ((rows,), (rows, 1)):
+            return Weight("FP8_ROWS", codes, _finite(scales).view(np.uint8).reshape(rows, 4))
+        if scales.shape in (blocks, (blocks[0], 1, blocks[1], 1)):  # the second is ModelOpt's
+            return Weight("FP8_BLOCKS", codes, _finite(scales).view(np.uint8).reshape(blocks[0], -1))
+        raise _unsupported(scales, f"FP8 in blocks other than {FP8_BLOCK} by {FP8_BLOCK}")
 
     def _nvfp4(self, module: str, codes: StoredTensor, rows: int, columns: int) -> Weight:
         if codes.dtype != "U8":

@@ -1,5 +1,6 @@
 """A loaded model with its back end and the memory for its state."""
 
+import json
 import platform
 import weakref
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,7 @@ from leyden.engine.device_choice import choose_backend
 from leyden.engine.types import CPU, EngineInfo, EngineOptions
 from leyden.errors import LeydenError
 from leyden.hub.locate import Reference
-from leyden.models import architecture
+from leyden.models import architecture, with_rope_scaling
 from leyden.models.base import ModelState
 
 MAX_THREADS = 1024
@@ -59,7 +60,8 @@ class LoadedModel:
     def __init__(self, folder: Path, options: EngineOptions, ops: Backend | None = None) -> None:
         threads = thread_count(options.threads)
         self.weights = Weights(folder)
-        config = architecture(self.weights.config())
+        self._rope_scaling = options.rope_scaling
+        config = architecture(with_rope_scaling(self.weights.config(), options.rope_scaling))
         capacity.check_context(config, options.max_model_len)
         self.ops, why_cpu = (ops, None) if ops else choose_backend(config, self.weights, options, threads)
         bounded_gpu = self.ops.device if isinstance(self.ops, GpuBackend) and options.gpu_share else None
@@ -106,7 +108,8 @@ class LoadedModel:
         """Equal only where the same tokens leave the same state."""
         arithmetic = f"{self.ops.name} {platform.machine()} {ARITHMETIC_VERSION}"
         layout = self.model.layout
-        return f"{self.weights.fingerprint()} {arithmetic} {layout.page_bytes} {layout.slot_bytes}"
+        scaling = f" {json.dumps(self._rope_scaling, sort_keys=True)}" if self._rope_scaling else ""
+        return f"{self.weights.fingerprint()} {arithmetic} {layout.page_bytes} {layout.slot_bytes}{scaling}"
 
     def whole_pass(self, taps: Sequence[int] = ()) -> WholePass:
         return WholePass(weakref.ref(self), tuple(taps))

@@ -147,6 +147,7 @@ class EngineOptions:
     device: str = "cpu"  # or auto, cuda, cuda:N or interpreter
     threads: int | None = None
     max_model_len: int | None = None
+    rope_scaling: dict[str, Any] | None = None  # as in a config
     kernels: str | None = None  # a tier, or "reference"; by default LEYDEN_KERNELS, or else the fastest
     kv_cache_dtype: str = "float16"  # or int8
     max_num_seqs: int | None = None  # by default, as suits the device

@@ -1,7 +1,12 @@
 """One file for each family of architectures: its typed config, its weights, its state and its maths."""
 
+from typing import Any
+
 from leyden.checkpoint.config import Config
+from leyden.errors import LeydenError
 from leyden.models.config import ModelConfig
+from leyden.models.layers.attention import AttentionConfig
+from leyden.models.layers.rotary import with_scaling
 from leyden.models.llama import LlamaConfig
 from leyden.models.nemotron_h import NemotronHConfig
 from leyden.models.qwen3_5 import Qwen35Config
@@ -27,9 +32,18 @@ def architecture(config: Config) -> ModelConfig:
     if family is None:
         raise config.refuse("model_type", f"an architecture that Leyden does not run ({', '.join(_FAMILIES)})")
     quantisation = config.section("quantization_config")
-    quantisation.expect("quant_method", "modelopt", "compressed-tensors")
+    quantisation.expect("quant_method", "modelopt", "compressed-tensors", "fp8")
     quantisation.expect("transform_config", {})  # rotations of the inputs, which need not show among the tensors
     return family.parse(config)
+
+
+def with_rope_scaling(config: Config, scaling: dict[str, Any] | None) -> Config:
+    """With the user's settings for a longer context, if there are any."""
+    if not scaling:
+        return config
+    if not any(isinstance(mixer, AttentionConfig) and mixer.rotary for mixer in architecture(config).mixers):
+        raise LeydenError("This model has no rotary positions, so there are none to scale.")
+    return with_scaling(config, scaling)
 
 
 def architecture_for_sizing(config: Config) -> ModelConfig:

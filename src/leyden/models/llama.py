@@ -11,7 +11,7 @@ from leyden.models.decoder import Decoder, transformer_layer
 from leyden.models.layers.attention import AttentionConfig
 from leyden.models.layers.base import Builder, MixerConfig
 from leyden.models.layers.experts import SoftmaxMoeConfig
-from leyden.models.layers.rotary import RotaryConfig
+from leyden.models.layers.rotary import max_context, parse_rotary
 from leyden.models.layers.swiglu import SwiGluConfig
 
 
@@ -26,7 +26,7 @@ class LlamaConfig(ModelConfig):
         model_type = config.get("model_type")
         attention = AttentionConfig.parse(
             config,
-            rotary=RotaryConfig.parse(config, interleaved=config.flag("rope_interleaved", False)),
+            rotary=parse_rotary(config, interleaved=config.flag("rope_interleaved", False)),
             bias=model_type == "qwen2",
             head_norms=model_type in ("qwen3", "qwen3_moe"),
         )
@@ -38,7 +38,7 @@ class LlamaConfig(ModelConfig):
         return cls(
             vocab_size=config.size("vocab_size"),
             hidden_size=config.size("hidden_size"),
-            max_context=config.size("max_position_embeddings"),
+            max_context=max_context(config),
             norm_eps=config.number("rms_norm_eps", 1e-6),
             tied_head=config.flag("tie_word_embeddings", False),
             layers=layer_count(config),

@@ -16,7 +16,7 @@ from leyden.models.layers.base import Builder, MixerConfig, RecurrentConfig
 from leyden.models.layers.experts import SoftmaxMoeConfig
 from leyden.models.layers.linear import Linear
 from leyden.models.layers.norm import RmsNorm
-from leyden.models.layers.rotary import RotaryConfig
+from leyden.models.layers.rotary import max_context, parse_rotary
 from leyden.models.layers.swiglu import SwiGluConfig
 
 
@@ -147,7 +147,7 @@ class Qwen35Config(ModelConfig):
         text = config.section("text_config") if config.get("text_config") else config
         text.expect("attn_output_gate", True)
         # With text alone, the three axes of its positions are equal, and so amount to plain rotary ones.
-        rotary = RotaryConfig.parse(text, default_share=0.25)
+        rotary = parse_rotary(text, default_share=0.25)
         attention = AttentionConfig.parse(text, rotary=rotary, head_norms=True, gated=True)
         delta_net = DeltaNetConfig.parse(text)
         mlp: MixerConfig
@@ -158,7 +158,7 @@ class Qwen35Config(ModelConfig):
         return cls(
             vocab_size=text.size("vocab_size"),
             hidden_size=text.size("hidden_size"),
-            max_context=text.size("max_position_embeddings"),
+            max_context=max_context(text),
             norm_eps=text.number("rms_norm_eps", 1e-6),
             tied_head=config.flag("tie_word_embeddings", text.flag("tie_word_embeddings", False)),
             layers=tuple(attention if kind == "full_attention" else delta_net for kind in _layer_types(text)),

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from leyden.backends.base import PAGE_TOKENS, Backend, Batch, Segment, StatePart, Tensor
+from leyden.backends.base import PAGE_TOKENS, Backend, Batch, Rotary, Segment, StatePart, Tensor
 from leyden.backends.gpu.layout import SPAN_TOKENS, blocks_of
 from leyden.checkpoint.formats import Floats
 from leyden.selftest.product_checks import EXACT, REFERENCE
@@ -108,11 +108,11 @@ def previous(ops: Backend, width: int = 37) -> None:
 def rope(ops: Backend, head_dim: int = 24) -> None:
     x = normal(np.random.default_rng(0), 5, 3 * head_dim)
     segments = [Segment(2, 0, 0, []), Segment(3, 1_000_003, 1, [])]
-    for pairs, interleaved in ((head_dim // 2, False), (head_dim // 8, False), (head_dim // 2, True)):
-        frequencies = tuple(1e4 ** (-pair / pairs) for pair in range(pairs))
+    cases = ((head_dim // 2, False, 1), (head_dim // 8, False, 1.14), (head_dim // 2, True, 1))
+    for pairs, interleaved, magnitude in cases:
+        rotary = Rotary(tuple(1e4 ** (-pair / pairs) for pair in range(pairs)), interleaved, magnitude)
         found, expected = (
-            on.fetch(on.rope(on.constant(x), frequencies, head_dim, interleaved, on.batch(segments)))
-            for on in (ops, REFERENCE)
+            on.fetch(on.rope(on.constant(x), rotary, head_dim, on.batch(segments))) for on in (ops, REFERENCE)
         )
         expect_close(f"{pairs} pairs", found, expected, EXACT)
 

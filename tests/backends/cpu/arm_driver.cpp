@@ -65,7 +65,9 @@ Matrix read() {
   const auto format = read<Format>();
   const auto data = read<Rows<uint8_t>>();
   const int64_t columns = data.width / block_of(format).bytes * block_of(format).columns;
-  return {format, data.count, columns, data.data, read<const uint8_t*>(), read<float>()};
+  const auto scales = read<Rows<uint8_t>>();
+  const int64_t rows_sharing_scales = format == Format::kFP8Blocks && scales.count < data.count ? kFP8Block : 1;
+  return {format, data.count, columns, data.data, scales.width ? scales.data : nullptr, read<float>(), rows_sharing_scales};
 }
 
 std::span<const Matrix> matrices() {

@@ -4,14 +4,17 @@ On an Arm machine test_kernels.py runs them directly.
 """
 
 import itertools
+import subprocess
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from leyden.backends.cpu.backend import CpuBackend
+from tests.backends.cpu import emulated
 from tests.backends.cpu.bits import cases, pins
 from tests.backends.cpu.test_kernels import BLOCK_FORMATS, REFERENCE, feed, normal, on_the_8_bit_grid, weight
+from tests.conftest import program
 
 
 @pytest.fixture
@@ -33,16 +36,22 @@ def linear_by(w, exact=True):
     return lambda backend, x, state, batch: backend.linear(x, backend.matrix(w, exact))
 
 
+def test_clang_compiles_the_tiers_for_a_macs_cpu(tmp_path):
+    program(emulated.COMPILER)  # for its headers
+    flags = ["--target=aarch64-linux-gnu", "-mcpu=apple-m1", "-std=c++20", "-Wall", "-Werror", f"-I{emulated.CSRC}"]
+    subprocess.run([program("clang++"), *flags, "-c", emulated.CSRC / "tiers/neon.cpp"], cwd=tmp_path, check=True)
+
+
 def test_the_bits_are_those_of_this_arithmetic_version(arm_tier):
     pins.check(arm_tier, cases.digests(arm_tier))
 
 
-@pytest.mark.parametrize("form", ["F32", "F16", "BF16", "SCALED_BF16", "FP8", "NVFP4", "positive NVFP4"])
+@pytest.mark.parametrize("form", ["F32", "F16", "BF16", "SCALED_BF16", "FP8", "FP8_BLOCKS", "NVFP4", "positive NVFP4"])
 def test_linear(arm_tier, rng, form):
     name = form.split()[-1]
     w, x = weight(rng, name.removeprefix("SCALED_"), 21, 2128), on_the_8_bit_grid(rng, 11, 2128)
     x = np.abs(x) if "positive" in form else x
-    tolerance = 5e-3 if name in ("SCALED_BF16", "FP8") else 2e-5
+    tolerance = 5e-3 if name in ("SCALED_BF16", "FP8", "FP8_BLOCKS") else 2e-5
     check(CpuBackend(2, arm_tier), linear_by(w, exact=name != "SCALED_BF16"), [x], tolerance)
 
 

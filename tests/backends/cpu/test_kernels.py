@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from leyden.backends.base import ARITHMETIC_VERSION, PAGE_TOKENS, Segment
+from leyden.backends.base import ARITHMETIC_VERSION, PAGE_TOKENS, Rotary, Segment
 from leyden.backends.cpu import _kernels
 from leyden.backends.cpu.backend import CpuBackend
 from leyden.backends.reference import ReferenceBackend
@@ -22,7 +22,8 @@ FORMATS = ["F32", "BF16", "FP8", "NVFP4"]
 # GGUF's formats, and where in a block they keep half-precision factors.
 BLOCK_FORMATS = {
     "Q4_0": [0], "Q5_0": [0], "Q5_1": [0, 2], "Q8_0": [0], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208], "MXFP4": [],
-    "GGUF_NVFP4": [],
+    "GGUF_NVFP4": [], "Q4_1": [0, 2], "Q2_K": [80, 82], "Q3_K": [108], "IQ3_XXS": [0], "IQ3_S": [0], "IQ4_NL": [0],
+    "IQ4_XS": [0],
 }  # fmt: skip
 
 
@@ -69,6 +70,10 @@ def weight(rng, form, rows, columns):
     if form == "FP8_ROWS":
         w = weight(rng, "FP8", rows, columns)
         return Weight(form, w.data, unaligned(rng.uniform(0.5, 1.5, (rows, 1)).astype("f") * w.scale))
+    if form == "FP8_BLOCKS":
+        w = weight(rng, "FP8", rows, columns)
+        scales = rng.uniform(0.2, 1.5, (-(-rows // 128), -(-columns // 128))).astype("f")
+        return Weight(form, w.data, unaligned(scales * w.scale))
     if form == "NVFP4":
         codes = rng.integers(0, 256, (rows, columns // 2), np.uint8)
         scales = rng.integers(0x60, 0x7F, (rows, columns // 16), np.uint8)
@@ -100,7 +105,7 @@ def test_the_checked_build_has_every_tier():
     assert tiers == every if "LEYDEN_TEST_KERNELS" in os.environ else tiers[-1] == "portable"
 
 
-@pytest.mark.parametrize("form", [*FORMATS, "F16", "FP8_ROWS", "exact BF16", "positive NVFP4"])
+@pytest.mark.parametrize("form", [*FORMATS, "F16", "FP8_ROWS", "FP8_BLOCKS", "exact BF16", "positive NVFP4"])
 @pytest.mark.parametrize(("rows", "columns"), [(1, 1), (37, 7), (5, 33), (67, 130), (26, 1856), (13, 4101), (7, 9300)])
 def test_linear(ops, rng, form, rows, columns):
     *how, form = form.split()
@@ -113,7 +118,7 @@ def test_linear(ops, rng, form, rows, columns):
     x = np.abs(x) if how == ["positive"] else x
     matrix, expected = ops.matrix(w, exact=how == ["exact"]), REFERENCE.linear(x, w)
     whole = ops.linear(x, matrix)
-    if form in ("BF16", "FP8", "FP8_ROWS") and not how:  # in 16 bits
+    if form in ("BF16", "FP8", "FP8_ROWS", "FP8_BLOCKS") and not how:  # in 16 bits
         assert np.linalg.norm(whole - expected) < 1e-3 * np.linalg.norm(expected)
         assert_allclose(whole, expected, atol=4e-3)
     else:
@@ -123,7 +128,7 @@ def test_linear(ops, rng, form, rows, columns):
         assert_array_equal(alone.linear(x[2 : 2 + count], matrix), whole[2 : 2 + count])
 
 
-@pytest.mark.parametrize("form", [*FORMATS, "Q4_0", "Q6_K"])
+@pytest.mark.parametrize("form", [*FORMATS, "FP8_BLOCKS", "Q4_0", "Q6_K"])
 def test_panels_of_several_tiles_with_their_tokens_shared_out_give_the_bits_of_streams(ops, rng, form):
     w = weight(rng, form, 133, 288)
     x = normal(rng, 197, w.decode().shape[1])
@@ -142,6 +147,16 @@ def test_linear_in_blocks(ops, rng, form, rows, columns):
     assert_allclose(whole, x.astype(float) @ values.T, atol=2e-5, rtol=1e-5)
     for count in (0, 1, 3, 7):
         assert_array_equal(CpuBackend(1, ops.name).linear(x[2 : 2 + count], matrix), whole[2 : 2 + count])
+
+
+def test_fp8_blocks_have_their_own_scales_in_any_choice_of_rows(ops, rng):
+    w, x = weight(rng, "FP8_BLOCKS", 261, 300), normal(rng, 2, 300)
+    w.block_scales[1] = 0
+    scales = np.kron(w.block_scales.view("f"), np.ones((128, 128)))[:261, :300]
+    whole = ops.linear(x, ops.matrix(w))
+    assert_allclose(whole, x @ (w.data.view(ml_dtypes.float8_e4m3fn).astype("f") * scales).T, atol=4e-3)
+    rows = np.array([260, 3, 128, 127])
+    assert_array_equal(ops.linear(x, ops.matrix(w.rows(rows))), whole[:, rows])
 
 
 def test_blocks_of_inputs_round_better_than_by_their_peak_alone(ops, rng):
@@ -248,7 +263,7 @@ def test_norms_and_activations(ops, rng, width, groups):
 def test_rope(ops, rng, half, head_dim, interleaved):
     segments, frequencies = [Segment(3, 0, 0, [0]), Segment(4, 100, 1, [1, 2])], tuple(rng.uniform(0, 1, half))
     x = normal(rng, 7, 3 * head_dim)
-    results = [one.rope(x, frequencies, head_dim, interleaved, one.batch(segments)) for one in (ops, REFERENCE)]
+    results = [one.rope(x, Rotary(frequencies, interleaved), head_dim, one.batch(segments)) for one in (ops, REFERENCE)]
     assert_allclose(*results, atol=1e-6)
 
 
@@ -414,7 +429,7 @@ def test_a_change_to_the_bits_comes_with_a_new_arithmetic_version(rng):
     ops, x = CpuBackend(2, "portable"), normal(rng, 9, 64)
     for form in FORMATS:
         x = ops.rms_norm(ops.linear(x, ops.matrix(weight(rng, form, 64, 64))), np.ones(64, "f"), 1e-5)
-    for form in BLOCK_FORMATS:
+    for form in ("Q4_0", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4", "GGUF_NVFP4"):
         x = ops.linear(np.tile(x, 76), ops.matrix(dataclasses.replace(weight(rng, form, 64, 4864), scale=1.0)))
         x = ops.rms_norm(x, np.ones(64, "f"), 1e-5)
     batch, ones = ops.batch([Segment(9, 0, 0, [0])]), np.ones(2, "f")
@@ -442,7 +457,7 @@ def test_bad_shapes_and_indices_never_reach_a_kernel(ops, rng):
         lambda: ops.matrix(Weight("Q4_K", np.zeros((1, 150), np.uint8))),
         lambda: ops.experts([w], [w], [w, w]),
         lambda: ops.delta(x, x, x, x, x, x[0], x[0], 1, False, np.zeros((2, 128), np.uint8), batch),
-        lambda: ops.rope(x, (1.0,) * 9, 16, False, batch),
+        lambda: ops.rope(x, Rotary((1.0,) * 9), 16, batch),
         lambda: ops.sigmoid_gate(x, x[:, :2]),
         lambda: ops.unzip(x, 3),
     ):

@@ -30,6 +30,14 @@ class Format(enum.Enum):
     Q6_K = 13
     MXFP4 = 14
     GGUF_NVFP4 = 15
+    Q4_1 = 16
+    Q2_K = 17
+    Q3_K = 18
+    IQ3_XXS = 19
+    IQ3_S = 20
+    IQ4_NL = 21
+    IQ4_XS = 22
+    FP8_BLOCKS = 23
 
 class Ceiling(enum.Enum):
     read = 0

@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from leyden.backends.base import SMALL_STEP_TOKENS, Layers, Segment
+from leyden.backends.base import SMALL_STEP_TOKENS, Layers, Rotary, Segment
 from leyden.backends.cpu import _kernels
 from leyden.backends.cpu.replay import CpuBatch, RecordedStep
 from leyden.backends.host import HostBatch, HostOps
@@ -148,10 +148,8 @@ class CpuBackend(HostOps):
         self._cpu.delta(q, k, v, dt, beta, a, dt_bias, key_heads, tiled, state.view(np.float32), batch.layout, y)
         return y
 
-    def rope(
-        self, x: Floats, frequencies: tuple[float, ...], head_dim: int, interleaved: bool, batch: CpuBatch
-    ) -> Floats:
-        self._cpu.rope(x, *batch.rotation(frequencies), head_dim, interleaved, y := self._output(*x.shape))
+    def rope(self, x: Floats, rotary: Rotary, head_dim: int, batch: CpuBatch) -> Floats:
+        self._cpu.rope(x, *batch.rotation(rotary), head_dim, rotary.interleaved, y := self._output(*x.shape))
         return y
 
     def remember(self, k: Floats, v: Floats, head_dim: int, pages: _Bytes, batch: CpuBatch) -> None:

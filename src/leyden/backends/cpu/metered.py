@@ -26,7 +26,7 @@ def _arithmetic(weight: Weight, exact: bool, tier: str) -> str:
         return "bfloat16"
     if weight.format in ("F32", "F16") or (exact and weight.format == "BF16"):
         return "float32"
-    return "int16" if weight.format in ("BF16", "FP8", "FP8_ROWS") else "int8"
+    return "int16" if weight.format in ("BF16", "FP8", "FP8_ROWS", "FP8_BLOCKS") else "int8"
 
 
 def _hollow(value: Any) -> Any:

@@ -37,5 +37,5 @@ class RecordedStep:
         self.batch.layout.assign(batch.layout)
         for table, rows in self.embedded:
             rows[:] = table.decode(np.asarray(tokens, np.intp))
-        for frequencies, (cosines, sines) in self.batch.rotations.items():
-            cosines[:], sines[:] = batch.rotation(frequencies)
+        for rotary, (cosines, sines) in self.batch.rotations.items():
+            cosines[:], sines[:] = batch.rotation(rotary)

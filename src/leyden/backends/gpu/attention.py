@@ -1,6 +1,6 @@
 """Launching rotary positions and attention."""
 
-from leyden.backends.base import PAGE_TOKENS
+from leyden.backends.base import PAGE_TOKENS, Rotary
 from leyden.backends.gpu import tiles
 from leyden.backends.gpu.batch import Tables
 from leyden.backends.gpu.layout import MOST_SPANS, QUERY_ROWS, blocks_of, power_of_two
@@ -13,13 +13,13 @@ _MOST_HEAD_DIM = 256
 _SCALE_BYTES = 4
 
 
-def rope(stream: Stream, x: Rows, frequencies: Rows, head_dim: int, interleaved: bool, tables: Tables) -> Rows:
+def rope(stream: Stream, x: Rows, rotary: Rotary, frequencies: Rows, head_dim: int, tables: Tables) -> Rows:
     y = stream.rows(x.count, x.width)
     block = power_of_two(head_dim)
     stream.launch(
         "attention.rope", (x.count,), *x.arguments, frequencies.pointer, tables.segments, tables.row_segments,
-        *y.arguments, x.width // head_dim,
-        HEAD_DIM=head_dim, PAIRS=frequencies.width, INTERLEAVED=interleaved, BLOCK=block,
+        *y.arguments, x.width // head_dim, float(rotary.magnitude),
+        HEAD_DIM=head_dim, PAIRS=frequencies.width, INTERLEAVED=rotary.interleaved, BLOCK=block,
         warps=tiles.warps_for(block, a_thread=1),
     )  # fmt: skip
     return y

@@ -7,7 +7,7 @@ from typing import cast
 
 import numpy as np
 
-from leyden.backends.base import Layers, Segment
+from leyden.backends.base import Layers, Rotary, Segment
 from leyden.backends.gpu import attention, recurrent, rowwise, sampling, tiles
 from leyden.backends.gpu.ahead import GpuStepAhead
 from leyden.backends.gpu.batch import Batch, RecurrentOp, SegmentArrays, Tables
@@ -250,13 +250,11 @@ class GpuBackend:
         op = recurrent.Delta(self.stream, state, self._values(a), self._values(dt_bias), key_heads, tiled)
         return self._recur(op, [q, k, v, dt, beta], batch)
 
-    def rope(
-        self, x: Tensor, frequencies: tuple[float, ...], head_dim: int, interleaved: bool, batch: Tables
-    ) -> Tensor:
-        if frequencies not in self._frequencies:
-            self._frequencies[frequencies] = self._values(self.constant(frequencies))
-        on_device = self._frequencies[frequencies]
-        return Tensor.of(attention.rope(self.stream, self._values(x), on_device, head_dim, interleaved, batch))
+    def rope(self, x: Tensor, rotary: Rotary, head_dim: int, batch: Tables) -> Tensor:
+        if rotary.frequencies not in self._frequencies:
+            self._frequencies[rotary.frequencies] = self._values(self.constant(rotary.frequencies))
+        on_device = self._frequencies[rotary.frequencies]
+        return Tensor.of(attention.rope(self.stream, self._values(x), rotary, on_device, head_dim, batch))
 
     def remember(self, k: Tensor, v: Tensor, head_dim: int, pages: StatePart, batch: Tables) -> None:
         keys, values = self._evaluator.together(k, v)

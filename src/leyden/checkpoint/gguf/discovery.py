@@ -3,6 +3,7 @@
 import mmap
 import os
 import re
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path, PurePath
 from typing import TypeVar
@@ -12,7 +13,8 @@ from leyden.checkpoint.gguf.header import Header, parse
 from leyden.errors import CheckpointError
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
-_COMPANION = re.compile(r"(^|/)(mmproj|mtp|dflash|dspark)", re.IGNORECASE)
+_COMPANION = re.compile(r"(^|/)(mtp|dflash|dspark)|mmproj", re.IGNORECASE)
+_MAGIC = b"GGUF"
 _P = TypeVar("_P", bound=PurePath)
 
 
@@ -36,13 +38,40 @@ def _part(path: Path, number: int) -> Path:
     return path.with_name(_PART.sub(rf"-{number:05}-of-\2.gguf", path.name))
 
 
+def _is_gguf(file: Path) -> bool:
+    """By its content, since Ollama names files by their hashes. By its name too, so that damage is reported as such."""
+    if file.suffix.lower() == ".gguf":
+        return True
+    with suppress(OSError):
+        if file.is_file():
+            with file.open("rb") as stream:
+                return stream.read(len(_MAGIC)) == _MAGIC
+    return False
+
+
+def _is_vision_tower(file: Path) -> bool:
+    try:
+        return bool(read_header(file).metadata.get("general.architecture") == "clip")
+    except CheckpointError:
+        return False
+
+
+def models_in(folder: Path) -> list[Path]:
+    """The first part of each GGUF model."""
+    files = [file for file in folder.glob("[!.]*") if not is_companion(file.name)]
+    # Beside a file of the usual name, one of another is a backup or an unfinished download.
+    found = [file for file in files if file.suffix.lower() == ".gguf"] or list(filter(_is_gguf, files))
+    firsts = sorted({_part(file, 1) for file in found})
+    return [file for file in firsts if not _is_vision_tower(file)] if len(firsts) > 1 else firsts
+
+
 def gguf_file(path: Path) -> Path | None:
     """The first part of the GGUF that a file or a folder stands for. None if it is a folder of safetensors."""
     if not os.path.isdir(path):  # noqa: PTH112
-        return _part(path, 1) if path.suffix == ".gguf" else None
+        return _part(path, 1) if _is_gguf(path) else None
     if any(path.glob("*.safetensors*")):
         return None
-    found = sorted({_part(file, 1) for file in path.glob("[!.]*.gguf") if not is_companion(file.name)})
+    found = models_in(path)
     if len(found) > 1:
         raise CheckpointError(f"{path} holds {len(found)} GGUF models; name one of them, such as {found[0]}.")
     return found[0] if found else None

@@ -13,6 +13,7 @@ from leyden.checkpoint.formats import PLAIN, Floats, widen
 from leyden.checkpoint.gguf.discovery import nearest_first, predictor_folders, read_header, read_parts
 from leyden.checkpoint.gguf.header import READABLE, Extent, Header
 from leyden.checkpoint.gguf.names import SCALES, translate
+from leyden.checkpoint.gguf.ollama_dialect import is_bundled, usual_name
 from leyden.checkpoint.gguf.settings import Settings
 from leyden.checkpoint.gguf.vocabulary import Vocabulary
 from leyden.checkpoint.safetensors import StoredTensor
@@ -39,10 +40,13 @@ class Gguf:
     def __init__(self, parts: list[Header]) -> None:
         self.parts = parts  # the headers of its files
         self.path = parts[0].path
+        self.has_side_file = False  # the last of its parts, with the MTP
         self._found: dict[str, tuple[Header, Extent]] = {}
         for part in parts:
-            for name, extent in part.tensors.items():
-                if name in self._found:
+            for stored, extent in part.tensors.items():
+                if is_bundled(stored):
+                    continue
+                if (name := usual_name(stored)) in self._found:
                     other, _ = self._found[name]
                     raise CheckpointError(f"Tensor {name} is in both {other.path} and {part.path}.")
                 self._found[name] = (part, extent)
@@ -74,6 +78,7 @@ class Gguf:
         readable = all(extent.type in READABLE for _, extent in tensors.values())
         if same_shape and readable and f"{block}nextn.eh_proj.weight" in tensors:
             self.parts = [*self.parts, side]
+            self.has_side_file = True
             self._found |= tensors
 
     def outline(self) -> Config:
@@ -98,7 +103,7 @@ class Gguf:
             if extent.type not in READABLE:
                 raise CheckpointError(
                     f"Tensor {name} in {part.path} has the type {extent.type}, which Leyden does not read; "
-                    "choose a Q4_K_M, Q5_K_M, Q6_K or Q8_0 file."
+                    "choose a file such as Q4_K_M, IQ4_XS or Q3_K_M."
                 )
             if translate(name, self._settings, self._config) is None:
                 raise CheckpointError(f"Tensor {name} in {part.path} is of a kind that Leyden does not support.")
@@ -107,9 +112,9 @@ class Gguf:
     def config(self) -> Config:
         self.require_readable()
         rope = self._config.get("rope_parameters")
-        if not (rope and rope["rope_type"] == "default" and "rope_freqs.weight" in self._found):
+        if not (rope and "rope_freqs.weight" in self._found):
             return self.outline()
-        divided = {"rope_type": "divided", "divisors": _floats(self._stored("rope_freqs.weight")).tolist()}
+        divided = {"divisors": _floats(self._stored("rope_freqs.weight")).tolist()}
         return Config(self._config | {"rope_parameters": rope | divided}, self.path)
 
     def _stored(self, name: str) -> StoredTensor:

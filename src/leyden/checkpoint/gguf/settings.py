@@ -5,6 +5,7 @@ from typing import Any
 
 from leyden.checkpoint.config import Config
 from leyden.checkpoint.gguf.header import Extent
+from leyden.checkpoint.gguf.ollama_dialect import usual_architecture
 from leyden.errors import CheckpointError
 
 
@@ -14,14 +15,15 @@ class Settings:
     def __init__(self, metadata: Config, tensors: Mapping[str, Extent]) -> None:
         self.metadata = metadata
         self.tensors = tensors
-        self.architecture = str(metadata.get("general.architecture"))
+        self._prefix = str(metadata.get("general.architecture"))
+        self.architecture = usual_architecture(self._prefix)
         if self.architecture not in _ARCHITECTURES:
             known = ", ".join(_ARCHITECTURES)
             raise metadata.refuse("general.architecture", f"an architecture that Leyden does not run ({known})")
         self.layers = self.size("block_count") - (self.optional("nextn_predict_layers") or 0)
 
     def key(self, name: str) -> str:
-        return f"{self.architecture}.{name}"
+        return f"{self._prefix}.{name}"
 
     def get(self, name: str, default: Any = None) -> Any:
         return self.metadata.get(self.key(name), default)
@@ -83,8 +85,14 @@ def _rope(settings: Settings) -> dict[str, Any]:
     if kind != "none" and (kind, factor) != ("linear", 1):
         context = settings.optional("rope.scaling.original_context_length")
         rope |= {"rope_type": str(kind), "factor": factor, "original_max_position_embeddings": context}
+    if kind == "yarn":
+        rope |= {name: settings.get(f"rope.scaling.yarn_{name}") for name in ("beta_fast", "beta_slow", "truncate")}
+        rope["attention_factor"] = settings.get("rope.scaling.yarn_attn_factor")
+        settings.metadata.expect(settings.key("rope.scaling.attn_factor"), 1)
+        settings.metadata.expect(settings.key("rope.scaling.yarn_log_multiplier"), 0)
     rotary_dim = settings.optional("rope.dimension_count")
-    if rotary_dim and rotary_dim != settings.head_dim:
+    # Llama turns whole heads, whatever Ollama's converter writes here.
+    if rotary_dim and rotary_dim != settings.head_dim and settings.architecture != "llama":
         rope["partial_rotary_factor"] = rotary_dim / max(1, settings.head_dim)
     return rope
 
@@ -117,7 +125,7 @@ def _qwen3_5(settings: Settings, model_type: str) -> dict[str, Any]:
         "linear_key_head_dim": settings.size("ssm.state_size"),
         "linear_value_head_dim": settings.size("ssm.inner_size") // settings.size("ssm.time_step_rank"),
         "linear_conv_kernel_dim": settings.size("ssm.conv_kernel"),
-        "linear_value_heads_tiled": True,
+        "linear_value_heads_tiled": settings.metadata.flag(settings.key("ssm.v_head_reordered"), True),
     }
 
 
@@ -145,12 +153,13 @@ def _nemotron_h(settings: Settings) -> dict[str, Any]:
     if "mlp" in kinds:
         config["intermediate_size"] = settings.rows(f"blk.{kinds.index('mlp')}.ffn_up.weight")
     if "moe" in kinds:
+        latent = f"blk.{kinds.index('moe')}.ffn_latent_down.weight"
         config |= {
             "n_routed_experts": settings.size("expert_count"),
             "num_experts_per_tok": settings.size("expert_used_count"),
             "moe_intermediate_size": settings.size("expert_feed_forward_length"),
             "moe_shared_expert_intermediate_size": settings.size("expert_shared_feed_forward_length"),
-            "moe_latent_size": settings.optional("moe_latent_size"),
+            "moe_latent_size": settings.rows(latent) if latent in settings.tensors else None,
             "n_group": settings.optional("expert_group_count"),
             "norm_topk_prob": settings.metadata.flag(settings.key("expert_weights_norm"), False),
             "routed_scaling_factor": settings.number("expert_weights_scale", 0) or 1.0,

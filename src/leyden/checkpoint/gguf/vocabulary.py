@@ -1,10 +1,13 @@
 """A GGUF's tokenizer, as the tokenizer.json that it was made from."""
 
+import re
 from typing import Any, NamedTuple
 
 from leyden.checkpoint.gguf.header import Header, Strings
+from leyden.checkpoint.gguf.ollama_dialect import LLAMA_3_TOKENS, pre_tokenizer_of
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)
+_PADDING = re.compile(r"\[PAD\d+\]")
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # A GGUF keeps one end token of a checkpoint's several, so llama.cpp knows the others by their spelling.
 _ENDING_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
@@ -60,7 +63,10 @@ class Vocabulary:
     def __init__(self, header: Header) -> None:
         self._metadata = header.metadata
         self._tokens = self._strings("tokenizer.ggml.tokens")
-        self._types = self._for_each_token("tokenizer.ggml.token_type", _NORMAL)
+        self._types = [
+            _UNUSED if kind == _USER_DEFINED and _PADDING.fullmatch(self._tokens[id]) else kind  # as Ollama marks it
+            for id, kind in enumerate(self._for_each_token("tokenizer.ggml.token_type", _NORMAL))
+        ]
 
     def _strings(self, key: str) -> Strings:
         if not isinstance(strings := self._metadata.get(key), Strings):
@@ -86,7 +92,17 @@ class Vocabulary:
 
     def stop_ids(self) -> frozenset[int]:
         named = (id for id in map(self._id, _ENDING_KEYS) if id is not None)
-        return frozenset([*named, *(id for id, token in self._added().items() if token in _ENDINGS)])
+        listed = (id for id in self._metadata.token_ids("tokenizer.ggml.eos_token_ids") if 0 <= id < len(self._tokens))
+        return frozenset([*named, *listed, *(id for id, token in self._added().items() if token in _ENDINGS)])
+
+    def _family(self) -> _Family | None:
+        tag = str(self._metadata.get("tokenizer.ggml.pre", "default"))
+        if tag != "default":
+            return _FAMILIES.get(tag)
+        if all(id < len(self._tokens) and self._tokens[id] == token for id, token in LLAMA_3_TOKENS.items()):
+            return _FAMILIES["llama-bpe"]
+        usual = pre_tokenizer_of(str(self._metadata.get("general.architecture")))
+        return _FAMILIES[usual]._replace(bos=False) if usual else None
 
     def require_readable(self) -> _Family | None:
         """None for SentencePiece."""
@@ -96,7 +112,7 @@ class Vocabulary:
             return None
         if kind != "gpt2":
             raise metadata.refuse("tokenizer.ggml.model", "a kind of tokenizer that Leyden does not read")
-        if not (family := _FAMILIES.get(str(metadata.get("tokenizer.ggml.pre")))):
+        if not (family := self._family()):
             known = ", ".join(_FAMILIES)
             raise metadata.refuse("tokenizer.ggml.pre", f"a pre-tokenizer that Leyden does not know ({known})")
         return family

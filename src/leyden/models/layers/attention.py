@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Self
 
-from leyden.backends.base import Batch, Tensor
+from leyden.backends.base import Batch, Rotary, Tensor
 from leyden.checkpoint.config import Config
 from leyden.models.base import BlockKind, ModelState
 from leyden.models.layers.base import Builder, MixerConfig
 from leyden.models.layers.linear import Linear
 from leyden.models.layers.norm import RmsNorm
-from leyden.models.layers.rotary import RotaryConfig, head_dim
+from leyden.models.layers.rotary import head_dim
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class AttentionConfig(MixerConfig):
     heads: int
     kv_heads: int
     head_dim: int
-    rotary: RotaryConfig | None
+    rotary: Rotary | None
     bias: bool  # on queries, keys and values
     head_norms: bool  # on queries and keys
     gated: bool  # each head's query is followed by a gate for its result
@@ -27,7 +27,7 @@ class AttentionConfig(MixerConfig):
         cls,
         config: Config,
         *,
-        rotary: RotaryConfig | None,
+        rotary: Rotary | None,
         bias: bool = False,
         head_norms: bool = False,
         gated: bool = False,
@@ -88,5 +88,5 @@ class Attention:
         if norm:
             x = norm(x)
         if rotary := self.config.rotary:
-            x = self.ops.rope(x, rotary.frequencies, self.config.head_dim, rotary.interleaved, batch)
+            x = self.ops.rope(x, rotary, self.config.head_dim, batch)
         return x

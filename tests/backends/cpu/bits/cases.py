@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from leyden.backends.base import Segment
+from leyden.backends.base import Rotary, Segment
 from leyden.backends.cpu import _kernels, backend
 from tests.backends.cpu.bits.inputs import Inputs
 from tests.backends.cpu.bits.pins import digest
@@ -86,7 +86,9 @@ def rope(ops, inputs, interleaved):
     for segments in [Segment(1, 5, 0, [0])], [Segment(4, 0, 0, [0]), Segment(3, 100_000, 1, range(1600))]:
         rows = sum(segment.count for segment in segments)
         for head_dim in (42, 51):
-            yield ops.rope(inputs.floats(rows, 2 * head_dim), frequencies, head_dim, interleaved, ops.batch(segments))
+            yield ops.rope(
+                inputs.floats(rows, 2 * head_dim), Rotary(frequencies, interleaved), head_dim, ops.batch(segments)
+            )
 
 
 def route(ops, inputs, softmax):

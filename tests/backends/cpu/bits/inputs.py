@@ -21,6 +21,13 @@ BLOCKS = {
     "Q6_K": (256, 210, [208]),
     "MXFP4": (32, 17, []),
     "GGUF_NVFP4": (64, 36, []),
+    "Q4_1": (32, 20, [0, 2]),
+    "Q2_K": (256, 84, [80, 82]),
+    "Q3_K": (256, 110, [108]),
+    "IQ3_XXS": (256, 98, [0]),
+    "IQ3_S": (256, 110, [0]),
+    "IQ4_NL": (32, 18, [0]),
+    "IQ4_XS": (256, 136, [0]),
 }
 
 
@@ -54,6 +61,9 @@ class Inputs:
             return Weight(form, self.bytes(rows, columns), scale=0.0013)
         if form == "FP8_ROWS":
             return Weight(form, self.bytes(rows, columns), (self.floats(rows, 1) / np.float32(512)).view(np.uint8))
+        if form == "FP8_BLOCKS":
+            scales = self.floats(-(-rows // 128), -(-columns // 128)) / np.float32(512)
+            return Weight(form, self.bytes(rows, columns), scales.view(np.uint8))
         values = self.floats(rows, columns) / np.float32(8)
         stored = {
             "F32": values,

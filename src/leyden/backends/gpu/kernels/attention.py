@@ -50,7 +50,7 @@ def _cos_and_sin(angle: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 @kernel
 def rope(
     x: tl.tensor, x_stride: tl.int32, frequencies: tl.tensor, segments: tl.tensor, row_segments: tl.tensor,
-    y: tl.tensor, y_stride: tl.int32, heads: tl.int32,
+    y: tl.tensor, y_stride: tl.int32, heads: tl.int32, magnitude: tl.float32,
     HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """The grid is (rows)."""
@@ -64,6 +64,8 @@ def rope(
     pair = column % PAIRS
     is_second = column >= PAIRS
     cos, sin = _cos_and_sin(_position(segments, segment, row).to(tl.float32) * tl.load(frequencies + pair))
+    cos *= magnitude
+    sin *= magnitude
     first_column = 2 * pair if INTERLEAVED else pair
     second_column = first_column + (1 if INTERLEAVED else PAIRS)
     for head in range(heads):
