@@ -54,9 +54,18 @@ def test_the_flags_that_have_a_meaning_set_it(options_for):
     assert options_for("""--speculative-config '{"method":"dspark","model":"a/b"}'""").speculate == "auto"
 
 
+def test_yarn_is_taken_as_qwens_cards_give_it(options_for):
+    yarn = '{"rope_type": "yarn", "factor": 4.0}'
+    overrides = f"""--hf-overrides '{{"text_config": {{"rope_parameters": {yarn}}}}}'"""
+    for line in (f"--rope-scaling '{yarn}'", overrides):
+        assert options_for(line).rope_scaling == {"rope_type": "yarn", "factor": 4.0}
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [
+        ('--hf-overrides {"num_hidden_layers":2}', "with no other setting"),
+        ("--rope-scaling yarn", "not JSON"),
         ("--tensor-parallel-size 2", "one device"),
         ("--speculative-config [", "not JSON"),
         ("--speculative-config {} --speculate 2", "contradicts"),

@@ -7,7 +7,17 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
+
+from huggingface_hub import constants
+
+
+class Listed(NamedTuple):
+    """A file that is only in the listing."""
+
+    size: int
+    sha256: str
 
 
 class Hub(ThreadingHTTPServer):
@@ -19,6 +29,8 @@ class Hub(ThreadingHTTPServer):
         self.faults = []  # one for each request of the weights, in turn
         self.requests, self.sent = [], 0
         self.lists_commits = True
+        self.limited = []  # for each, the next request with that text in its path is told to wait
+        self.others = {}  # repositories besides owner/toy, each with a commit and its files
         self.publish(files)
 
     def publish(self, files):
@@ -36,19 +48,26 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
         with suppress(ConnectionError):
-            self.wfile.write(body)
+            self.wfile.write(b"" if self.command == "HEAD" else body)
             self.wfile.flush()
 
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests.append(path)
-        found = re.fullmatch(r"(?:/api/models)?/(\w+/[\w.-]+)/(revision|tree|resolve)/(\w+)/?(.*)", path)
-        if not found or found[1] != "owner/toy":
+        if limit := next((text for text in hub.limited if text in f"{self.command} {path}"), None):
+            hub.limited.remove(limit)
+            return self.answer(429, b"", RateLimit='"api";r=0;t=77')
+        found = re.fullmatch(r"(?:/api/models)?/([\w-]+/[\w.-]+)/(revision|tree|resolve)/(\w+)/?(.*)", path)
+        if not found or found[1] not in ("owner/toy", *hub.others):
             return self.answer(404, b"{}", X_Error_Code="RepoNotFound")
-        commit = hub.commit if found[3] == "main" else found[3]
-        if commit not in hub.revisions:
+        main, revisions = hub.commit, hub.revisions
+        if found[1] in hub.others:
+            main, files = hub.others[found[1]]
+            revisions = {main: files}
+        commit = main if found[3] == "main" else found[3]
+        if commit not in revisions:
             return self.answer(404, b"{}", X_Error_Code="RevisionNotFound")
-        files = hub.revisions[commit]
+        files = revisions[commit]
         if found[2] == "revision":
             return self.answer(
                 200, json.dumps({"id": found[1], "sha": commit, "cardData": {"license": "mit"}}).encode()
@@ -57,7 +76,13 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(404, b"")
         if found[2] == "tree":
             return self.answer(200, json.dumps([entry(name, data) for name, data in files.items()]).encode())
+        if self.command == "HEAD":
+            listed = entry(found[4], files[found[4]])
+            etag = listed.get("lfs", listed)["oid"]
+            return self.answer(200, b"", Content_Length=listed["size"], ETag=f'"{etag}"', X_Repo_Commit=commit)
         return self.download(found[4], files[found[4]])
+
+    do_HEAD = do_GET
 
     def download(self, name, data):
         hub, asked = self.server, re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
@@ -74,6 +99,9 @@ class Handler(BaseHTTPRequestHandler):
 
 
 def entry(name, data):
+    if isinstance(data, Listed):
+        lfs = {"oid": data.sha256, "size": data.size, "pointerSize": 130}
+        return {"type": "file", "path": name, "size": data.size, "oid": data.sha256[:40], "lfs": lfs}
     found = {
         "type": "file",
         "path": name,
@@ -92,3 +120,8 @@ def hub_of(files):
             yield hub
         finally:
             hub.shutdown()
+
+
+def point_at(hub, monkeypatch):
+    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")

@@ -2,22 +2,25 @@ import hashlib
 import json
 import os
 import shutil
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
+from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
 from leyden.checkpoint.weights import Weights
 from leyden.engine.loading import find_model
 from leyden.errors import LeydenError
 from leyden.hub import download, receipts
 from leyden.hub import remote_gguf as remote
+from leyden.hub.locate import Reference
 from leyden.hub.sources import Source, pins
+from leyden.runtimes.mounts import mount
 from tests.checkpoint import ggufs
-from tests.checkpoint.gguf.test_model import IQ4_XS, apart
-from tests.hub.mock_hub import hub_of
+from tests.checkpoint.gguf.test_model import IQ2_XS, apart
+from tests.hub.mock_hub import hub_of, point_at
 from tests.running import invoke
 
 WEIGHTS = "model.safetensors"
@@ -35,10 +38,7 @@ def hub(llama, cache, monkeypatch):
     files = {path.name: path.read_bytes() for path in llama.iterdir()}
     files |= dict.fromkeys(("modeling_toy.py", "pytorch_model.bin", "onnx/model.safetensors"), b"unwanted")
     with hub_of(files) as running:
-        monkeypatch.setattr(constants, "ENDPOINT", running.url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", running.url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
+        point_at(running, monkeypatch)
         monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 1)
         monkeypatch.setattr(download, "FIRST_PAUSE_SECONDS", 0)
         running.files, running.folder = files, cache / "models--owner--toy/snapshots" / running.commit
@@ -72,6 +72,69 @@ def test_a_troubled_download_goes_on_from_where_it_was(hub, faults, extra):
     invoke("pull", "owner/toy")
     assert held(hub.folder) == hub.wanted
     assert hub.sent == sum(map(len, hub.wanted.values())) + int(extra * len(hub.files[WEIGHTS]))
+
+
+@pytest.mark.parametrize("asking", ["/revision/", "/tree/", "HEAD /owner", "GET /owner"])
+def test_a_rate_limit_is_waited_out_until_its_reset(hub, monkeypatch, asking):
+    waits = []
+    monkeypatch.setattr("time.sleep", waits.append)
+    hub.limited = [asking] * 3
+    assert held(find_model("owner/toy")) == hub.wanted
+    assert hub.limited == []
+    assert set(waits) - {0} == {78}
+
+
+def shared_with_a_copy(hub, cache):
+    """Two repositories with one commit, whose weights the hub's client has moved to the folder that models share."""
+    hub.others["owner/copy"] = hub.commit, hub.files
+    for name in ("owner/toy", "owner/copy"):
+        link = Path(invoke("pull", name).stdout.strip(), WEIGHTS)
+        assert publish_blob_to_shared_store(
+            blob_path=str(link.resolve()), xet_hash="ab" * 32, cache_dir=cache, expected_size=link.stat().st_size
+        )
+    return cache / "blobs/ab" / ("ab" * 32)
+
+
+def test_a_file_that_models_share_goes_with_the_last_of_them(hub, cache):
+    shared = shared_with_a_copy(hub, cache)
+    invoke("remove", "owner/copy")
+    assert [path.name for path in cache.glob("models--*")] == ["models--owner--toy"]
+    assert held(find_model("owner/toy")) == hub.wanted
+    invoke("remove", "owner/toy")
+    assert not shared.exists()
+    assert not list(cache.glob("models--*"))
+
+
+def test_a_container_can_follow_links_into_the_folder_that_models_share(hub, cache, tmp_path):
+    shared_with_a_copy(hub, cache)
+    mounts = {}
+    inside = mount(find_model("owner/toy"), PurePosixPath("/models/0"), mounts)
+    for target, source in mounts.items():
+        shutil.copytree(source, tmp_path / f"container{target}", symlinks=True)
+    shutil.rmtree(cache)
+    assert held(tmp_path / f"container{inside}") == hub.wanted
+
+
+def test_a_model_with_a_dangling_link_can_be_removed(hub, cache):
+    (find_model("owner/toy") / WEIGHTS).resolve().unlink()
+    invoke("remove", "owner/toy")
+    assert not list(cache.glob("models--*"))
+
+
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [
+        ("hf.co/owner/toy:q4_k_m", Source("owner/toy", quant="Q4_K_M")),
+        ("https://huggingface.co/owner/toy/", Source("owner/toy")),
+        ("huggingface.co/owner/toy/tree/main", Source("owner/toy")),
+        ("https://hf.co/owner/toy/tree/refs%2Fpr%2F3?x=y#z", Source("owner/toy", "refs/pr/3")),
+        ("https://huggingface.co/owner/toy/blob/v2/a/t-UD-Q4_K_XL.gguf", Source("owner/toy", "v2", "UD-Q4_K_XL")),
+        ("https://huggingface.co/owner/toy/resolve/main/t.Q3_K.gguf?download=true", Source("owner/toy", quant="Q3_K")),
+        ("https://huggingface.co/owner/toy/blob/main/t-Q8_0.gguf", Source("owner/toy", quant="Q8_0")),
+    ],
+)  # fmt: skip
+def test_addresses_on_the_hub_are_names(name, source):
+    assert Reference.of(name).source == source
 
 
 def test_a_mirror_that_lists_only_branches(hub):
@@ -189,10 +252,10 @@ def test_one_gguf_of_many(hub):
 def test_a_gguf_is_judged_by_its_header_and_pulled_with_its_mtp(hub, hybrid, tmp_path, monkeypatch):
     monkeypatch.setattr(remote, "_FIRST_BYTES", 1000)
     (metadata, tensors), side = apart(hybrid)
-    files = {"t-Q8_0": (metadata, tensors), "t-Q4_K_M": (metadata, tensors | IQ4_XS), "mtp-t-Q8_0": side}
+    files = {"t-Q8_0": (metadata, tensors), "t-Q4_K_M": (metadata, tensors | IQ2_XS), "mtp-t-Q8_0": side}
     files = {f"{name}.gguf": ggufs.write(tmp_path / name, *parts).read_bytes() for name, parts in files.items()}
     hub.publish(files | {"mtp-t-BF16.gguf": b"unwanted"})
-    with pytest.raises(LeydenError, match="IQ4_XS"):
+    with pytest.raises(LeydenError, match="IQ2_XS"):
         find_model("owner/toy:Q4_K_M")
     assert hub.sent < len(files["t-Q4_K_M.gguf"]) / 4
     before = invoke("fit", "owner/toy:Q8_0", "--gpu", "h100", "--json").stdout

@@ -10,7 +10,8 @@ from leyden.errors import LeydenError
 from leyden.hub.locate import Reference
 from leyden.models import architecture, memory
 from leyden.runtimes.devices import cpu, named
-from leyden.runtimes.fit import Demand, fit, require_fit
+from leyden.runtimes.fit import Demand, fit
+from leyden.runtimes.sizing import require_fit
 from tests.conftest import ARCHITECTURES
 from tests.running import invoke
 
@@ -64,11 +65,11 @@ def test_a_pins_shape_is_that_of_the_published_config(shared, name, form):
 def test_lightning_on_a_named_gpu_by_the_published_figures():
     found = fitted("lightning", "--gpu", "H100", "--context", 8192, "--concurrency", 4, "--speculate", "mtp")
     assert (found["weights_bytes"], found["kv_bytes"]) == (21_559_589_596, 4 * 8192 * 6144)
-    assert (found["recurrent_bytes"], found["drafter_bytes"]) == (4 * ((46 << 20) + 23 * 6144 * 3 * 2), 4 * 8192 * 1024)
+    assert (found["recurrent_bytes"], found["drafter_bytes"]) == (4 * ((23 << 20) + 23 * 6144 * 3 * 2), 4 * 8192 * 1024)
     assert found["decode_ceiling_tps"] == pytest.approx(3350 / 2.44, rel=0.005)
     assert (found["workspace_bytes"], found["fits"]) == (None, True)
     assert "peak while it starts" in found["unknown"][0]
-    assert fitted("lightning-bf16", "--gpu", "rtx 5090", status=1)["advice"] == ["--tp 2"]
+    assert fitted("lightning-bf16", "--gpu", "a100-40gb", "--recipe", "h100-bf16", status=1)["advice"] == ["--tp 2"]
 
 
 def test_the_largest_context_is_the_last_that_fits():
@@ -78,10 +79,11 @@ def test_the_largest_context_is_the_last_that_fits():
 
 
 def test_advice_names_what_would_fit():
+    described, flags = Reference.of("lightning").described, ["--max-model-len", "--speculate"]
     with pytest.raises(
         LeydenError, match=r"has 22\.0 GiB. It would fit with --max-model-len \d+, or with --speculate off\."
     ):
-        require_fit("lightning", *Reference.of("lightning").described, cpu(22 << 30), Demand(context=400_000))
+        require_fit("lightning", *described, cpu(22 << 30), Demand(context=400_000), flags)
 
 
 def test_what_is_not_known_is_said_to_be(llama, tmp_path):

@@ -11,9 +11,10 @@ import yaml
 
 from leyden.errors import LeydenError
 from leyden.runtimes import docker
-from leyden.runtimes.choice import HostingOptions, choose
+from leyden.runtimes.choice import choose
 from leyden.runtimes.hardware import Gpu, Hardware
 from leyden.runtimes.launch import Site, server
+from leyden.runtimes.options import HostingOptions
 from leyden.runtimes.preflight import preflight
 from leyden.runtimes.recipes import recipe_book
 from tests.conftest import program
@@ -41,7 +42,7 @@ def value(words, flag):
 
 
 def test_an_h100_needs_neither_the_hardware_nor_the_download(tmp_path):
-    words, remarks = planned("lightning", "--gpu", "h100")
+    words, remarks = planned("lightning", "--gpu", "h100", "--speculate", "dspark")
     assert (words[:2], value(words, "--publish")) == (["docker", "run"], "127.0.0.1:8000:8000")
     assert any(word.startswith("vllm/vllm-openai:v0.27.1@sha256:") for word in words)
     draft = json.loads(value(words, "--speculative-config"))
@@ -64,11 +65,27 @@ def test_an_h100_needs_neither_the_hardware_nor_the_download(tmp_path):
         ("lightning", "dgx-spark", "vllm/dgx-spark"),
         ("lightning", "rtx5090", "llama.cpp/cuda"),
         ("lightning", "strix-halo", "llama.cpp/strix-halo-vulkan"),
+        ("lightning", "GeForce RTX 4070 Ti SUPER", "llama.cpp/cuda"),
+        ("lightning", "Radeon RX 7900 XTX", "llama.cpp/vulkan"),
+        ("lightning", "m4-pro-48gb", "llama.cpp/metal"),
         ("owner/other", "a100", "vllm/gpu"),
     ],
 )
 def test_auto_picks_for_the_hardware(model, gpu, recipe):
     assert f"Recipe {recipe}," in planned(model, "--gpu", gpu)[1]
+
+
+@pytest.mark.parametrize("gpu", ["h100", "h200", "b200", "a100", "dgx-spark"])
+def test_by_default_a_thinking_budget_is_heeded(gpu):
+    words, remarks = planned("lightning", "--gpu", gpu)
+    assert "dspark" not in " ".join(words)
+    assert "thinking budget" not in remarks
+    assert (
+        "refuses requests that have a thinking budget" in planned("lightning", "--gpu", gpu, "--speculate", "dspark")[1]
+    )
+    if gpu != "a100":
+        words, _ = planned("lightning", "--gpu", gpu, "--runtime", "sglang")
+        assert {"--enable-strict-thinking", "SGLANG_MAX_THINK_TOKENS=1048576"} <= set(words)
 
 
 def test_leydens_own_gpu_recipe_is_taken_when_it_is_asked_for():

@@ -89,11 +89,13 @@ def chat(
 ) -> None:
     """Talk to a model. The answer streams to stdout; its thinking and its speed go to stderr."""
     from leyden.library import LLM, Sampling
+    from leyden.runtimes.fit import Demand
     from leyden.runtimes.sizing import require_room
 
     sampling = Sampling(temperature=temperature, seed=seed, max_tokens=max_tokens)
     if not force:
-        require_room(model, device, max_model_len, speculate)
+        demand = Demand(context=max_model_len, mtp=speculation(speculate) not in ("off", 0))
+        require_room(model, device, demand, ("--max-model-len", "--speculate"))
     llm = LLM(model, device=device, threads=threads, max_model_len=max_model_len, speculate=speculation(speculate))
     if prompt is None:
         _converse(llm, sampling)

@@ -57,6 +57,7 @@ def source_of(
     from leyden.engine.loading import find_model
     from leyden.extract.durable.session import ModelSource
     from leyden.keys import read_key
+    from leyden.runtimes.fit import Demand
     from leyden.runtimes.sizing import require_room
 
     if not work and (url or not (model and cluster.address)):
@@ -70,7 +71,7 @@ def source_of(
     if not work:
         return ModelSource(name)
     try:
-        require_room(model, device="auto", context=None, speculate="auto")
+        require_room(model, "auto", Demand())
     except LeydenError as error:
         raise LeydenError(
             str(error).replace("--force tries", "`leyden serve --force`, with --url here, tries")

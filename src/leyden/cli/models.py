@@ -56,7 +56,7 @@ def verify(model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="
 
 
 def models(as_json: AsJson = False) -> None:
-    """List the downloaded models, and the short names."""
+    """List the downloaded models, the short names, and Ollama's and LM Studio's models."""
     from leyden.hub.inventory import known_models
     from leyden.lab.report.tables import Row, Table
     from leyden.lab.report.text import print_table
@@ -74,7 +74,7 @@ def models(as_json: AsJson = False) -> None:
 
 def remove(model: HubModel) -> None:
     """Delete a downloaded model's files, and any part of a download."""
-    from leyden.hub import download
+    from leyden.hub import removal
     from leyden.hub.inventory import downloads_of, stands_for
     from leyden.hub.receipts import repository_folder
     from leyden.hub.sources import Source
@@ -86,9 +86,9 @@ def remove(model: HubModel) -> None:
     if users := [name for receipt in found for name in users_of(str(receipt.model), active)]:
         raise LeydenError(f"{model} is being served; run `leyden down {users[0]}` first.")
     folder = repository_folder(Source.parse(model).repository)
-    freed = download.remove_unfinished(folder, lambda receipt: stands_for(model, receipt))
+    freed = removal.remove_unfinished(folder, lambda receipt: stands_for(model, receipt))
     if not (found or freed):
         raise LeydenError(f"{model} has not been downloaded; `leyden models` lists what has.")
     for receipt in found:
-        freed += download.remove(receipt)
+        freed += removal.remove(receipt)
     print(f"Removed {model}, which frees {freed / 1e6:,.0f} MB.")

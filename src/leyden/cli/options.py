@@ -6,7 +6,10 @@ from typing import Annotated, Any
 import typer
 
 Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A folder, a GGUF, owner/model[:QUANT] on Hugging Face, or `lightning`.")
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A folder, a GGUF, owner/model[:QUANT] on Hugging Face, or a name from `leyden models`."
+    ),
 ]
 Device = Annotated[
     str,

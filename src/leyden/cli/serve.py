@@ -41,6 +41,9 @@ def serve(
     ] = None,
     served_model_name: Annotated[str | None, typer.Option(help="Its name in the API.", show_default="MODEL")] = None,
     max_model_len: MaxModelLen = None,
+    rope_scaling: Annotated[
+        str | None, typer.Option(metavar="JSON", help="YaRN for a longer context, as the model's card gives it.")
+    ] = None,
     device: Device = "auto",
     threads: Threads = None,
     speculate: Speculate = "auto",
@@ -66,6 +69,9 @@ def serve(
     speculative_config: Annotated[
         str | None, typer.Option(metavar="JSON", help="Another spelling of --speculate.", rich_help_panel=_VLLM)
     ] = None,
+    hf_overrides: Annotated[
+        str | None, typer.Option(metavar="JSON", help="Another spelling of --rope-scaling.", rich_help_panel=_VLLM)
+    ] = None,
     api_key: Annotated[
         str | None, typer.Option(metavar="KEY", help="Other users can see it; a file is safer.", rich_help_panel=_VLLM)
     ] = None,
@@ -83,6 +89,8 @@ def serve(
         raise typer.BadParameter("it needs --cache-dir.", param_hint="--cache-dir-size")
     if speculative_config and speculate != "auto":
         raise typer.BadParameter("it contradicts --speculate.", param_hint="--speculative-config")
+    if hf_overrides and rope_scaling:
+        raise typer.BadParameter("it contradicts --rope-scaling.", param_hint="--hf-overrides")
     log_to_stderr()
     vllm_flags.log_passed_over(context)
     kv_cache_dtype = vllm_flags.kv_cache_dtype_of(kv_cache_dtype)
@@ -92,6 +100,7 @@ def serve(
         device=device,
         threads=threads,
         max_model_len=max_model_len,
+        rope_scaling=vllm_flags.rope_scaling_of(rope_scaling, hf_overrides),
         kv_cache_dtype=kv_cache_dtype,
         max_num_seqs=max_num_seqs,
         most_step_tokens=max_num_batched_tokens,
@@ -105,6 +114,7 @@ def serve(
     with closing(EngineProcess()) as engine:
         # Only now, so that the two processes import their code side by side.
         from leyden.engine.loading import find_model
+        from leyden.runtimes.fit import Demand
         from leyden.runtimes.sizing import require_room
         from leyden.server import run
         from leyden.server.door.access import Access
@@ -113,6 +123,8 @@ def serve(
         access = Access.of(host, keys, allow_origin or ())
         with listen(host, port, access) as listener:
             if not force:
-                require_room(model, device, max_model_len, speculate, kv_cache_dtype == "int8")
+                demand = Demand(context=max_model_len, narrow_kv=options.narrow_kv, mtp=options.drafts != 0)
+                flags = ("--max-model-len", "--speculate", "--kv-cache-dtype")
+                require_room(model, device, demand, flags, options.rope_scaling)
             name = served_model_name or model
             run.serve(listener, engine, find_model(model), name, options, max_queue, access, chat_template)

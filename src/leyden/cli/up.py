@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from leyden.cli.fit import Context, Drafter, Gpu, KvType, Runtime, TensorParallel
+from leyden.cli.fit import Context, Drafter, Gpu, KvType, RecipeName, Runtime, Streams, TensorParallel
 from leyden.cli.options import Force, Model
 from leyden.cli.terminal import bars, run
 
@@ -45,15 +45,15 @@ def _print_plan(deployment: "Deployment", as_compose: bool) -> None:
 def up(
     model: Model,
     flags: Annotated[list[str] | None, typer.Argument(metavar="[-- FLAGS]", help="For the runtime itself.")] = None,
-    runtime: Annotated[Runtime, typer.Option(help="auto picks for the hardware.")] = "auto",
-    recipe: Annotated[str | None, typer.Option(metavar="NAME", help="One of `leyden recipes`.")] = None,
+    runtime: Runtime = "auto",
+    recipe: RecipeName = None,
     name: Annotated[str | None, typer.Option(help="For ps, logs and down.", show_default="the model's")] = None,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     host: Annotated[str, typer.Option(help="There is no TLS: beyond loopback, use a network you trust.")] = "127.0.0.1",
     api_key_file: Annotated[Path | None, typer.Option(metavar="FILE", show_default="a new key")] = None,
     served_model_name: Annotated[str | None, typer.Option(help="Its name in the API.", show_default="MODEL")] = None,
     context: Context = None,
-    max_num_seqs: Annotated[int | None, typer.Option(min=1, help="Requests in a batch.")] = None,
+    max_num_seqs: Streams = None,
     speculate: Drafter = None,
     kv_cache_dtype: KvType = None,
     program: Annotated[str | None, typer.Option(metavar="COMMAND", help="Run this, and no container.")] = None,
@@ -77,7 +77,8 @@ def up(
     from leyden.client.target import base_url
     from leyden.lab.guard.startup import guard_new_server
     from leyden.runtimes import hosting, launch, services
-    from leyden.runtimes.choice import HostingOptions, choose
+    from leyden.runtimes.choice import choose
+    from leyden.runtimes.options import HostingOptions
     from leyden.runtimes.process import free_port
 
     dry = dry_run or compose
@@ -119,6 +120,7 @@ def up(
         flags=flags or [],
         force=force,
         dry=dry,
+        as_if_installed=compose,
     )
     name = name or services.name_for(launch.served_name(options))
     own_key = services.folder_of(name) / "key"

@@ -111,6 +111,26 @@ def speculation_of(config: str) -> str:
     return "auto"
 
 
+def rope_scaling_of(scaling: str | None, overrides: str | None) -> dict[str, Any] | None:
+    """Of a config's settings, only those of rotary positions can be overridden."""
+    if scaling is None and overrides is None:
+        return None
+    flag = "--hf-overrides" if scaling is None else "--rope-scaling"
+    settings = _value_of(overrides or scaling or "")
+    if scaling is None:
+        settings = _only(settings, "text_config") or settings
+        settings = _only(settings, "rope_parameters") or _only(settings, "rope_scaling")
+    if not isinstance(settings, dict) or not settings.keys() & {"rope_type", "type"}:
+        example = '{"rope_type": "yarn", "factor": 4}'
+        example = f'{{"rope_parameters": {example}}}, with no other setting' if scaling is None else example
+        raise typer.BadParameter(f"it is not JSON such as {example}.", param_hint=flag)
+    return settings
+
+
+def _only(settings: Any, key: str) -> Any:
+    return settings[key] if isinstance(settings, dict) and settings.keys() == {key} else None
+
+
 def kv_cache_dtype_of(given: str) -> str:
     """Leyden has one format of each width."""
     ours = {"auto": "auto", "float16": "float16", "int8": "int8", "bfloat16": "float16"}.get(given)

@@ -1,28 +1,25 @@
-"""Brings a manifest's files into the hub's cache. A file gets its name there only once its hash is right."""
+"""Brings a manifest's files into the hub's cache, and verifies them.
 
-import errno
+The hub's client lays the cache out, and downloads too. Only a large file that is new is received here: the client
+would start it afresh after an interruption, and would give it its name before its hash is known to be right.
+"""
+
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from threading import Event
+from typing import Any
 
 from leyden.errors import CheckpointError
 from leyden.hub.manifest import Entry, Manifest, OutOfReachError, read_from, speaking_to_the_hub
-from leyden.hub.receipts import (
-    Advance,
-    Receipt,
-    no_progress,
-    read_receipt,
-    receipt_of,
-    receipts,
-    sha256_if_right,
-    stamp,
-)
+from leyden.hub.receipts import Advance, Receipt, no_progress, receipt_of, sha256_if_right, stamp
+from leyden.hub.removal import delete_files, writing
 
 SPARE_BYTES = 256 << 20
 TRIES = 5  # in a row without a new byte
@@ -35,15 +32,6 @@ def _size(path: Path) -> int:
         return path.stat().st_size
     except OSError:
         return 0
-
-
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        advice = "Make room, and the same command resumes" if error.errno == errno.ENOSPC else "HF_HOME moves the cache"
-        raise CheckpointError(f"{folder} cannot be written: {error.strerror}. {advice}.") from None
 
 
 def nearest(folder: Path) -> Path:
@@ -67,6 +55,7 @@ class Download:
         self.receipt = Receipt(manifest)
         self._advance = advance
         self._stopped = Event()
+        self._wrong: set[Path] = set()  # files that the client has named
         self._earlier = receipt_of(manifest.source.at(manifest.commit))
 
     def _blob(self, entry: Entry) -> Path:
@@ -111,7 +100,7 @@ class Download:
         if self._stopped.is_set():
             raise CheckpointError("The download was stopped.")
         data = data[:room]
-        with _writing(self.receipt.root):  # or it would be taken for the hub's fault
+        with writing(self.receipt.root):  # or it would be taken for the hub's fault
             while data:
                 written = write(data)
                 self._advance(written)
@@ -131,40 +120,69 @@ class Download:
 
     def _fetch(self, entry: Entry) -> Entry:
         """The entry with its SHA-256, once its file is in place and right."""
-        from filelock import FileLock
-
         if known := self._verified_earlier(entry):
             self._advance(entry.bytes)
             return known
         link = self.receipt.folder / entry.path
-        if sha256 := sha256_if_right(link, entry, self._advance):
-            return replace(entry, sha256=sha256)
+        sha256 = sha256_if_right(link, entry, self._advance)
+        if not sha256 and not link.exists() and entry.is_large and not self._is_cached(entry):
+            sha256 = self._fetch_resumably(entry)
+        for _ in range(2):
+            if not sha256:
+                self._let_the_client_fetch(entry, anew=link.exists())
+                sha256 = sha256_if_right(link, entry, self._advance)
+        if not sha256:
+            self._wrong.add(link)
+            raise self._wrong_hash(entry)
+        return replace(entry, sha256=sha256)
+
+    def _wrong_hash(self, entry: Entry) -> CheckpointError:
+        return CheckpointError(f"{entry.path} of {self.receipt.manifest.source} arrived twice with the wrong hash.")
+
+    def _is_cached(self, entry: Entry) -> bool:
+        """It may belong to another revision, or to another model."""
+        from huggingface_hub import hf_hub_download
+
+        manifest = self.receipt.manifest
+        with speaking_to_the_hub(manifest.source):
+            found = hf_hub_download(manifest.source.repository, entry.path, revision=manifest.commit, dry_run=True)
+        return found.is_cached
+
+    def _let_the_client_fetch(self, entry: Entry, anew: bool = False) -> None:
+        from huggingface_hub import hf_hub_download
+        from tqdm import tqdm
+
+        manifest = self.receipt.manifest
+        bar: Any = None if anew and entry.is_large else partial(tqdm, disable=True)
+        with speaking_to_the_hub(manifest.source):
+            repository = manifest.source.repository
+            hf_hub_download(repository, entry.path, revision=manifest.commit, force_download=anew, tqdm_class=bar)
+
+    def _fetch_resumably(self, entry: Entry) -> str | None:
+        """Its SHA-256, unless what the client has linked is not what was received here."""
+        from filelock import FileLock
+
         blob = self._blob(entry)
         lock = self.receipt.root.parent / ".locks" / self.receipt.root.name / f"{entry.blob}.lock"
-        for folder in (link.parent, blob.parent, lock.parent):
+        for folder in (blob.parent, lock.parent):
             folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(lock):  # the one that the hub's client takes
-            just_hashed = link.exists() and link.resolve() == blob.resolve()
-            if not just_hashed:
-                sha256 = sha256_if_right(blob, entry, self._advance)
-            if not sha256:
-                sha256 = self._download_blob(entry)
-            link.unlink(missing_ok=True)
-            link.symlink_to(os.path.relpath(blob, link.parent))
-        return replace(entry, sha256=sha256)
+        with FileLock(lock):  # the one that the client takes
+            sha256 = None if blob.exists() else self._download_blob(entry)
+        self._let_the_client_fetch(entry)
+        return sha256 if (self.receipt.folder / entry.path).samefile(blob) else None
 
     def _download_blob(self, entry: Entry) -> str:
         """Gives its SHA-256."""
-        partial = self._partial(entry)
+        part = self._partial(entry)
         for _ in range(2):  # the part that was kept may be what is wrong
-            self._advance(_size(partial))
+            self._advance(_size(part))
             self._receive(entry)
-            if sha256 := sha256_if_right(partial, entry, no_progress):
-                partial.replace(self._blob(entry))
+            if sha256 := sha256_if_right(part, entry, no_progress):
+                part.replace(self._blob(entry))
                 return sha256
-            partial.unlink()
+            part.unlink()
             self._advance(-entry.bytes)
-        raise CheckpointError(f"{entry.path} of {self.receipt.manifest.source} arrived twice with the wrong hash.")
+        raise self._wrong_hash(entry)
 
     def _fetch_and_stamp(self, entry: Entry) -> Entry:
         verified = self._fetch(entry)
@@ -181,13 +199,15 @@ class Download:
         finally:
             self._stopped.set()
             pool.shutdown(cancel_futures=True)
+            if self._wrong:
+                delete_files(self.receipt.root, self._wrong)
         return [future.result() for future in futures]
 
     def run(self) -> Receipt:
         manifest = self.receipt.manifest
         root = self.receipt.root
         unfinished = self.receipt.path.with_suffix(".unfinished")  # tells a later command what was being fetched
-        with _writing(root):
+        with writing(root):
             require_disk(root, self.missing_bytes(), manifest.source)
             self.receipt.save(unfinished)
             entries = self._fetch_all()
@@ -201,58 +221,3 @@ class Download:
                 reference.parent.mkdir(parents=True, exist_ok=True)
                 reference.write_text(manifest.commit)
         return receipt
-
-
-def remove(receipt: Receipt) -> int:
-    """A model's files, but none that another revision shares. Gives the bytes that this frees."""
-    root = receipt.root
-    with _writing(root):
-        before = _bytes_under(root)
-        receipt.path.unlink(missing_ok=True)
-        _remove_links(receipt)
-        _remove_unused_blobs(receipt)
-        if not any(path.is_symlink() or path.is_file() for path in receipt.folder.rglob("*")):
-            _remove_snapshot(receipt)
-        other_downloads = set(root.glob("leyden/*.unfinished")) - {receipt.path.with_suffix(".unfinished")}
-        if not other_downloads and not any(root.glob("snapshots/*")):
-            shutil.rmtree(root)
-        return before - _bytes_under(root)
-
-
-def _bytes_under(folder: Path) -> int:
-    return sum(path.lstat().st_size for path in folder.rglob("*") if not path.is_dir())
-
-
-def _remove_links(receipt: Receipt) -> None:
-    of_others = {other.folder / entry.path for other in receipts(receipt.root) for entry in other.manifest.entries}
-    for entry in receipt.manifest.entries:
-        link = receipt.folder / entry.path
-        if link not in of_others:
-            link.unlink(missing_ok=True)
-
-
-def _remove_unused_blobs(receipt: Receipt) -> None:
-    used = {path.resolve().name for path in receipt.root.glob("snapshots/**/*") if path.is_symlink()}
-    for name in {entry.blob for entry in receipt.manifest.entries} - used:
-        for path in receipt.root.glob(f"blobs/{name}*"):  # with any partial file
-            path.unlink()
-
-
-def _remove_snapshot(receipt: Receipt) -> None:
-    """Its folder, and the branches and tags that point to it."""
-    shutil.rmtree(receipt.folder, ignore_errors=True)
-    for reference in receipt.root.glob("refs/**/*"):
-        if reference.is_file() and reference.read_text().strip() == receipt.manifest.commit:
-            reference.unlink()
-
-
-def remove_unfinished(root: Path, meant: Callable[[Receipt], bool]) -> int:
-    """What interrupted downloads have left. Gives the bytes that this frees."""
-    freed = 0
-    with _writing(root):
-        for mark in list(root.glob("leyden/*.unfinished")):
-            if (receipt := read_receipt(mark)) and meant(receipt):
-                if not receipt.path.exists():  # or the files are those of a whole model that was being repaired
-                    freed += remove(receipt)
-                mark.unlink(missing_ok=True)
-    return freed

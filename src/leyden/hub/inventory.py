@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from leyden.checkpoint.gguf.discovery import part_paths
+from leyden.hub import lm_studio, ollama
 from leyden.hub.receipts import Receipt, adopt, cached_commit, receipts, repository_folder, stamp
 from leyden.hub.sources import Source, pins
 
@@ -16,7 +18,7 @@ class KnownModel:
     bytes: int | None
     licence: str | None
     path: str | None
-    state: str  # verified, changed or not pulled
+    state: str  # verified, changed, not pulled, in Ollama or in LM Studio
 
 
 def stands_for(name: str, receipt: Receipt) -> bool:
@@ -44,7 +46,7 @@ def _is_untouched(receipt: Receipt) -> bool:
 
 
 def known_models() -> list[KnownModel]:
-    """Those that are downloaded, and then the short names that are not."""
+    """Those that are downloaded, the short names that are not, and those of other programs."""
     found = [
         KnownModel(
             name=str(receipt.manifest.source),
@@ -63,4 +65,8 @@ def known_models() -> list[KnownModel]:
             found.append(
                 KnownModel(name, pin["repository"], pin["revision"], size, pin.get("licence"), None, "not pulled")
             )
+    for program, files in (("Ollama", ollama.models()), ("LM Studio", lm_studio.models())):
+        for name, file in files.items():
+            size = sum(part.stat().st_size for part in part_paths(file) if part.exists())
+            found.append(KnownModel(name, "", "", size, None, str(file), f"in {program}"))
     return found

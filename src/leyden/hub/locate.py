@@ -9,15 +9,15 @@ from pathlib import Path
 
 from leyden.checkpoint import sizes
 from leyden.checkpoint.config import Config
-from leyden.checkpoint.gguf.discovery import gguf_file, part_paths
+from leyden.checkpoint.gguf.discovery import gguf_file, is_predictor, part_paths
 from leyden.checkpoint.gguf.model import Gguf
 from leyden.checkpoint.sizes import Sizes
 from leyden.errors import CheckpointError
+from leyden.hub import lm_studio, ollama, remote_gguf, remote_safetensors
 from leyden.hub import manifest as hub
-from leyden.hub import remote_gguf, remote_safetensors
 from leyden.hub.download import Download
 from leyden.hub.receipts import Advance, Receipt, adopt, receipt_of, receipts, repository_folder
-from leyden.hub.sources import Source, pins
+from leyden.hub.sources import Source, is_address, pins, quant_of
 
 
 @contextmanager
@@ -40,6 +40,20 @@ def pull(manifest: hub.Manifest) -> Receipt:
         return Download(manifest, advance).run()
 
 
+def _in_another_store(name: str) -> Path | None:
+    """Ollama's or LM Studio's file of that name, unless the hub's cache has it too."""
+    try:
+        source = Source.parse(name)
+    except CheckpointError:
+        return ollama.find(name)
+    if not source.quant or source.revision != "main" or receipt_of(source):
+        return None
+    on_the_hub = f"{source.repository}:{source.quant}"
+    names = [f"hf.co/{on_the_hub}", f"huggingface.co/{on_the_hub}", name]
+    found = next(filter(None, map(ollama.find, names)), None)
+    return found or lm_studio.find(source.repository, source.quant)
+
+
 @dataclass
 class Reference:
     """A model that may not have been downloaded yet."""
@@ -59,16 +73,18 @@ class Reference:
         is_short_name = isinstance(model, str) and model in pins()
         if is_short_name and not (is_folder and (path / "config.json").exists()):
             exists = False  # only a checkpoint of that name overrules it
-        if exists and not is_folder and path.suffix != ".gguf":
+        if exists and not is_folder and not gguf_file(path):
             raise CheckpointError(
                 f"{path} is a file; name the folder that holds config.json and the weights, or a GGUF."
             )
-        if not exists and path.suffix == ".gguf":
+        if not exists and path.suffix == ".gguf" and not is_address(str(model)):
             raise CheckpointError(f"{path} is missing.")
         if not exists and isinstance(model, Path):
             raise CheckpointError(f"{model} is neither a folder nor a hub name of the form owner/model.")
         if exists:
             return cls(str(model), path=gguf_file(path) or path)
+        if elsewhere := _in_another_store(str(model)):
+            return cls(str(model), path=elsewhere)
         return cls(str(model), source=Source.parse(str(model)))
 
     @property
@@ -112,8 +128,9 @@ class Reference:
     @cached_property
     def described(self) -> tuple[Config | None, Sizes]:
         """A GGUF that Leyden cannot make out has no config, and its size is that of its files."""
-        if self.source and "sizes" in self.source.pin and not self.gguf:
-            return Config(self.source.pin["shape"], Path(self.name, "config.json")), Sizes(**self.source.pin["sizes"])
+        if self.source and "sizes" in (pin := self.source.pin):
+            shape = pins()[pin["made_from"]]["shape"] if "made_from" in pin else pin["shape"]
+            return Config(shape, Path(self.name, "config.json")), Sizes(**pin["sizes"])
         if self.gguf:
             try:
                 return self._headers.outline(), sizes.of_a_gguf(self._headers)
@@ -132,7 +149,7 @@ class Reference:
     @property
     def config(self) -> Config:
         """For Leyden's own engine: a GGUF that it cannot read is refused."""
-        if self.gguf:
+        if self.gguf and not (self.source and self.source.pin):
             self._headers.require_readable()
         config, _ = self.described
         assert config
@@ -150,14 +167,27 @@ class Reference:
         if not self.source:
             return Path(self.path or "").absolute()
         snapshots = repository_folder(self.source.repository) / "snapshots"
-        if self.source.pin and not self.gguf:
-            return snapshots / self.source.revision
+        if pin := self.source.pin:
+            return snapshots / self.source.revision / min(filter(quant_of, pin.get("files", ())), default="")
         try:
             return Receipt(self.manifest).model
         except hub.OutOfReachError:
             if not rough:
                 raise
             return snapshots / "REVISION" / (f"FILE-{self.source.quant}.gguf" if self.gguf else "")
+
+    def side_file(self) -> Path | None:
+        """Where a GGUF's MTP will lie, if it has a file of its own."""
+        if not self.gguf or not self.outline()[1].drafter:
+            return None
+        if self.source and self.source.pin:
+            return self.destination().with_name(next(filter(is_predictor, self.source.pin["files"])))
+        last = self._headers.parts[-1].path
+        if not self._headers.has_side_file:
+            return None
+        if not self._only_on_the_hub():
+            return last.absolute()
+        return Receipt(self.manifest).folder / last.relative_to(self.manifest.source.repository)
 
     def missing_bytes(self) -> int:
         return 0 if not self.source or self.receipt else Download(self.manifest).missing_bytes()

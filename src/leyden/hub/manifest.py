@@ -1,19 +1,19 @@
 """What the Hugging Face hub says a revision holds, and which of those files a runtime needs."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
 from leyden.checkpoint.chat_templates import NAMED_TEMPLATES_FOLDER
 from leyden.checkpoint.files import parse_object
-from leyden.checkpoint.gguf.discovery import is_companion, is_predictor, nearest_first, predictor_folders
+from leyden.checkpoint.gguf.discovery import is_predictor, nearest_first, predictor_folders
 from leyden.checkpoint.safetensors import INDEX, SINGLE
 from leyden.errors import CheckpointError
-from leyden.hub.sources import Source
+from leyden.hub.sources import Source, quant_of
 
 # No code and no pickles: nothing that could run is ever fetched.
 _NEEDED = (
@@ -22,9 +22,10 @@ _NEEDED = (
     INDEX, SINGLE, "model-*.safetensors", "model.safetensors-*.safetensors",
 )  # fmt: skip
 _OLDER_TOKENIZERS = ("tokenizer.model", "vocab.json", "merges.txt")
-_QUANT = re.compile(r"[-.]((?:UD-)?(?:I?Q\d\w*|B?F16|F32|[MN][XV]FP4\w*))(?:-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
 _HASH = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
 _SAFE_PATH = re.compile(r"\w[\w.+ -]*(/\w[\w.+ -]*)*")
+_TOO_MANY_REQUESTS = 429
+_T = TypeVar("_T")
 
 
 class HubError(CheckpointError):
@@ -41,6 +42,11 @@ class Entry:
     bytes: int
     blob: str  # its name in the cache: the SHA-256 of a large file, or git's SHA-1 of a small one
     sha256: str | None = None
+
+    @property
+    def is_large(self) -> bool:
+        """It is kept outside git."""
+        return len(self.blob) == 64
 
 
 @dataclass(frozen=True)
@@ -79,12 +85,6 @@ def speaking_to_the_hub(source: Source) -> Iterator[None]:
     except Exception as error:  # the hub's client raises many kinds, and they change with its HTTP library
         kind, reason = OutOfReachError, " ".join(str(error).split())[:200].rstrip(".") or type(error).__name__
     raise kind(f"{source} is not a folder and cannot be downloaded: {reason}.")
-
-
-def quant_of(path: str) -> str | None:
-    """Of a model's own GGUF, and not of a drafter's or a vision tower's beside it."""
-    found = _QUANT.search(path)
-    return found[1].upper() if found and not is_companion(path) else None
 
 
 def shards_of(index: dict[str, Any]) -> list[str]:
@@ -135,14 +135,30 @@ def _needed_for_safetensors(source: Source, paths: list[str], shards: Sequence[s
     return chosen
 
 
+def _once_allowed(ask: Callable[[], _T]) -> _T:
+    """The hub's client waits out a rate limit for files and their lists, but not for a model's description."""
+    from huggingface_hub import errors
+    from huggingface_hub.utils import http_backoff  # type: ignore[attr-defined]
+
+    try:
+        return ask()
+    except errors.HfHubHTTPError as error:
+        if error.response.status_code != _TOO_MANY_REQUESTS:
+            raise
+        request = error.response.request
+        http_backoff("GET", str(request.url), headers=request.headers, retry_on_status_codes=_TOO_MANY_REQUESTS)
+        return ask()
+
+
 def manifest(source: Source) -> Manifest:
     from huggingface_hub import HfApi, RepoFile
 
+    api, repository, revision = HfApi(), source.repository, source.revision
     with speaking_to_the_hub(source):
-        info = HfApi().model_info(source.repository, revision=source.revision, timeout=30)
+        info = _once_allowed(lambda: api.model_info(repository, revision=revision, timeout=30))
         commit = str(info.sha)
         # A mirror may list only branches. Files are fetched by commit, and must have the hashes of this listing.
-        tree = HfApi().list_repo_tree(source.repository, revision=source.revision, recursive=True)
+        tree = api.list_repo_tree(repository, revision=revision, recursive=True)
         listed = {file.path: file for file in tree if isinstance(file, RepoFile)}
         indexed = INDEX in listed and not source.quant
         index = b"".join(read_from(source, commit, INDEX, 0)) if indexed else b"{}"
@@ -182,15 +198,17 @@ def _held_to_the_pin(source: Source, entries: list[Entry]) -> list[Entry]:
 
 def read_from(source: Source, commit: str, path: str, start: int, stop: int | None = None) -> Iterator[bytes]:
     """A file's bytes from `start`. The hub's own downloader cannot resume once its process has ended."""
-    from huggingface_hub import constants, get_session, hf_hub_url
-    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+    from huggingface_hub import constants, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff  # type: ignore[attr-defined]
 
     headers = build_hf_headers() | {"Accept-Encoding": "identity"}
     if start or stop:
         headers["Range"] = f"bytes={start}-" if stop is None else f"bytes={start}-{stop - 1}"
     url = hf_hub_url(source.repository, path, revision=commit)
     timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
-    with get_session().stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as response:
+    with http_stream_backoff(
+        "GET", url, headers=headers, timeout=timeout, retry_on_exceptions=(), retry_on_status_codes=_TOO_MANY_REQUESTS
+    ) as response:
         hf_raise_for_status(response)
         position = start if response.status_code == 206 else 0  # some mirrors ignore a range
         for data in response.iter_bytes():

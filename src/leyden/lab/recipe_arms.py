@@ -16,7 +16,9 @@ from leyden.keys import read_or_create_key
 from leyden.lab.arms import Arm, Started
 from leyden.lab.settings import Settings, Tokens, parse
 from leyden.runtimes import docker, hosting, launch
-from leyden.runtimes.choice import Choice, HostingOptions, choose
+from leyden.runtimes.choice import choose
+from leyden.runtimes.options import HostingOptions
+from leyden.runtimes.plans import Choice
 from leyden.runtimes.preflight import preflight
 
 _SERVICE = "lab.compare"

@@ -13,7 +13,7 @@ from leyden.models.config import ModelConfig
 from leyden.models.footprint import Footprint, StateShape
 from leyden.runtimes.devices import Device
 
-_LEAST_CONTEXT = 64
+LEAST_CONTEXT = 64
 _WEIGHT_BYTES_PER_TILING_BYTE = 256  # on a GPU each output has a scale, and matrices are padded to whole tiles
 
 
@@ -32,6 +32,8 @@ class Demand:
     draft_bytes: int | None = 0  # of a separate drafter's weights; None if unknown
     devices: int = 1  # that share the model
     copies: int = 1  # of the server, on one device
+    reserve_bytes: int = 0  # of each device, which the sums must leave free
+    cpu_blocks: int = 0  # the experts of so many blocks, from the first on, stay in the host's memory
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,9 @@ class Fit:
     workspace_bytes: int | None  # the processes themselves, and a step's working memory
     private_bytes: int | None  # for Leyden, all but the weights, which stay in their files
     grammar_bytes: int  # more, for parsing its tokenizers as it starts, and then for grammars
-    total_bytes: int  # of the parts that are known, for all copies
+    total_bytes: int  # of the parts that are known, for all copies, and without what stays on the host
+    reserve_bytes: int  # must be free besides
+    host_weights_bytes: int  # experts that run on the CPU beside a GPU
     fits: bool
     largest_context: int | None = None
     decode_ceiling_tps: float | None = None  # for one stream with an empty context
@@ -183,7 +187,9 @@ def _add_up(needs: _Needs, context: int | None, sizes: Sizes, device: Device, de
     private = sum(part or 0 for part in (needs.kv, needs.recurrent, drafter, needs.workspace))
     unused_weights = 0 if _uses_mtp(sizes, demand) else sizes.drafter
     copies_of_weights = 1 if demand.runtime == "leyden" else demand.copies  # Leyden's copies map the same files
-    total = (sizes.weights - unused_weights) * copies_of_weights + (private + needs.grammar) * demand.copies
+    on_host = sum(sizes.experts[: demand.cpu_blocks])
+    total = (sizes.weights - unused_weights - on_host) * copies_of_weights + (private + needs.grammar) * demand.copies
+    reserve = demand.reserve_bytes * demand.devices * demand.copies
     room = device.memory_bytes * demand.devices
     return Fit(
         runtime=demand.runtime,
@@ -200,16 +206,25 @@ def _add_up(needs: _Needs, context: int | None, sizes: Sizes, device: Device, de
         private_bytes=None if needs.workspace is None else private,
         grammar_bytes=needs.grammar,
         total_bytes=total,
-        fits=total <= room,
+        reserve_bytes=reserve,
+        host_weights_bytes=on_host,
+        fits=total + reserve <= room,
         decode_ceiling_tps=_decode_ceiling(sizes, device, demand),
         unknown=_unknowns(needs, demand),
     )
 
 
 def _decode_ceiling(sizes: Sizes, device: Device, demand: Demand) -> float | None:
-    if not device.bandwidth or not sizes.a_token:
+    if not device.bandwidth or not sizes.a_token or demand.cpu_blocks:
         return None
     return device.bandwidth * demand.devices / sizes.a_token
+
+
+def model_context(config: Config | None) -> int | None:
+    try:
+        return architecture_for_sizing(config).max_context if config else None
+    except CheckpointError:
+        return None
 
 
 def fit(config: Config | None, sizes: Sizes, device: Device, demand: Demand) -> Fit:
@@ -226,43 +241,20 @@ def fit(config: Config | None, sizes: Sizes, device: Device, demand: Demand) -> 
 
     # The contexts that fit come first, so their count is the largest of them.
     largest = bisect_left(range(1, sizer.max_context + 1), True, key=lambda context: not at(context).fits)
-    least = min(_LEAST_CONTEXT, sizer.max_context)
+    least = min(LEAST_CONTEXT, sizer.max_context)
     return replace(at(demand.context or max(largest, least)), largest_context=largest)
 
 
-def advice(config: Config | None, sizes: Sizes, device: Device, demand: Demand) -> list[str]:
-    """The changes that would each make it fit."""
-    narrow_type = "int8" if demand.runtime in ("leyden", "llama.cpp") else "fp8"
-    candidates = {
-        "--speculate off": replace(demand, mtp=False, draft_bytes=0),
-        f"--kv-cache-dtype {narrow_type}": replace(demand, narrow_kv=True),
-        "a concurrency of 1": replace(demand, concurrency=1),
-        "one replica": replace(demand, copies=1),
-    }
-    if not device.unified and demand.runtime != "leyden":
-        candidates[f"--tp {2 * demand.devices}"] = replace(demand, devices=2 * demand.devices)
-    changes = [change for change, changed in candidates.items() if fit(config, sizes, device, changed).fits]
-
-    largest = fit(config, sizes, device, demand).largest_context
-    if largest and largest >= _LEAST_CONTEXT:
-        changes.insert(0, f"--max-model-len {largest}")
-    return changes
-
-
-def _place(device: Device, count: int) -> str:
-    if device.id == "cpu":
-        return "this machine"
-    return device.name if count == 1 else f"{count} x {device.name}"
-
-
-def require_fit(name: str, config: Config | None, sizes: Sizes, device: Device, demand: Demand) -> Fit:
-    found = fit(config, sizes, device, demand)
-    if found.fits:
-        return found
-    changes = advice(config, sizes, device, demand)
-    remedy = f"It would fit with {', or with '.join(changes)}" if changes else "Choose a smaller or a quantised model"
-    weights = found.weights_bytes - found.unused_weights_bytes
-    raise LeydenError(
-        f"{name} needs {gib(found.total_bytes)}, {gib(weights)} of it for weights, "
-        f"and {_place(device, demand.devices)} has {gib(found.memory_bytes)}. {remedy}. --force tries anyway."
+def shortage(name: str, found: Fit, device: Device, demand: Demand) -> str:
+    place = device.name if demand.devices == 1 else f"{demand.devices} x {device.name}"
+    weights = found.weights_bytes - found.unused_weights_bytes - found.host_weights_bytes
+    return (
+        f"{name} needs {gib(found.total_bytes + found.reserve_bytes)}, {gib(weights)} of it for weights, "
+        f"and {'this machine' if device.id == 'cpu' else place} has {gib(found.memory_bytes)}."
     )
+
+
+def with_remedies(shortage: str, changes: list[str]) -> str:
+    remedy = f"It would fit with {', or with '.join(changes)}" if changes else "Choose a smaller or a quantised model"
+    separator = "\n" if "\n" in shortage else " "
+    return f"{shortage}{separator}{remedy}. --force tries anyway."

@@ -1,4 +1,4 @@
-"""What this machine is, and how its clocks stand. GPUs are seen through NVML, where it exists."""
+"""What this machine is, and how its clocks stand. NVIDIA's GPUs are seen through NVML, and AMD's through Linux."""
 
 import platform
 import subprocess
@@ -11,6 +11,10 @@ from typing import Any
 import psutil
 import pynvml
 from pydantic import BaseModel
+
+_DRM = Path("/sys/class/drm")
+_RADEON_NAMES = Path("/usr/share/libdrm/amdgpu.ids")
+_LEAST_CARD_BYTES = 6 << 30  # one with less is part of the CPU, or too small to help
 
 
 class Gpu(BaseModel, frozen=True):
@@ -78,6 +82,27 @@ def hardware() -> Hardware:
         memory_bytes=psutil.virtual_memory().total,
         gpus=list(map(_gpu, _handles())),
     )
+
+
+def _radeon_name(device: Path) -> str:
+    """libdrm lists them by their ids, as in `744C,<tab>C8,<tab>AMD Radeon RX 7900 XTX`."""
+    with suppress(OSError):
+        ids = [(device / name).read_text().strip().removeprefix("0x").upper() for name in ("device", "revision")]
+        for line in _RADEON_NAMES.read_text().splitlines():
+            *listed, name = (field.strip() for field in line.split(",", 2))
+            if listed == ids:
+                return name
+    return "AMD Radeon"
+
+
+def radeons() -> list[Gpu]:
+    """The largest first."""
+    sizes = {}
+    for path in _DRM.glob("renderD*/device/mem_info_vram_total"):  # which only amdgpu has
+        with suppress(OSError, ValueError):
+            sizes[path.parent] = int(path.read_text())
+    cards = sorted((device for device in sizes if sizes[device] >= _LEAST_CARD_BYTES), key=lambda card: -sizes[card])
+    return [Gpu(name=_radeon_name(card), memory_bytes=sizes[card]) for card in cards]
 
 
 def free_gpu_bytes() -> list[int | None]:

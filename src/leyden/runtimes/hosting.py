@@ -15,14 +15,15 @@ from leyden.client.http import is_up
 from leyden.client.target import Target
 from leyden.errors import LeydenError
 from leyden.files import home, write_whole
-from leyden.hub.download import remove, remove_unfinished
 from leyden.hub.receipts import receipt_of, repository_folder
+from leyden.hub.removal import remove, remove_unfinished
 from leyden.hub.sources import Source
 from leyden.keys import read_key, read_or_create_keys
 from leyden.progress import Progress
 from leyden.runtimes import docker, launch, services
-from leyden.runtimes.choice import Choice, HostingOptions
 from leyden.runtimes.launch import Member, Site
+from leyden.runtimes.options import HostingOptions
+from leyden.runtimes.plans import Choice
 from leyden.runtimes.preflight import preflight, require_port
 from leyden.runtimes.process import StartError, cause_of, free_ports, last_line
 from leyden.runtimes.services import Pid, Service

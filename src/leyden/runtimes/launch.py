@@ -9,12 +9,14 @@ import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from leyden.errors import LeydenError
-from leyden.runtimes.choice import Choice, HostingOptions
 from leyden.runtimes.docker import LABEL, own_name
+from leyden.runtimes.mounts import mount
+from leyden.runtimes.options import HostingOptions
+from leyden.runtimes.plans import Choice
 
 _KEY_INSIDE = "/run/secrets/key"
 _REFUSED = {
@@ -125,18 +127,6 @@ def check_flags(flags: Sequence[str]) -> None:
                 raise LeydenError(f"{name} is refused: {reason}.")
 
 
-def _mount(path: Path, mounts: dict[str, str]) -> str:
-    """Adds what a model needs to `mounts`, and gives its path inside the container.
-
-    A snapshot in the hub's cache is links into its repository's folder, so that is what is mounted.
-    """
-    repository = next((folder.parent for folder in path.parents if folder.name == "snapshots"), None)
-    root = repository or (path.parent if path.suffix == ".gguf" else path)
-    inside = f"/models/{len(mounts) - 1}"  # the first mount is the key
-    mounts[inside] = str(root)
-    return str(inside / path.relative_to(root))
-
-
 def _arguments(choice: Choice, options: HostingOptions, values: dict[str, str]) -> list[str]:
     """The program and its flags, with `values` for {model}, {port} and so on."""
 
@@ -176,6 +166,8 @@ def server(choice: Choice, options: HostingOptions, site: Site, number: int, hos
     paths = {"model": choice.model.destination(options.dry)}
     if choice.draft:
         paths["draft"] = choice.draft.destination()
+    if choice.recipe.runtime_spec.side_file in choice.flags and (side_file := choice.model.side_file()):
+        paths["side_file"] = side_file
     values = {"name": served_name(options), "host": host, "port": str(port)}
 
     if not choice.image:
@@ -187,8 +179,8 @@ def server(choice: Choice, options: HostingOptions, site: Site, number: int, hos
 
     mounts = {_KEY_INSIDE: str(site.key_file)}
     values["key_file"] = _KEY_INSIDE
-    for role, path in paths.items():
-        values[role] = _mount(path, mounts)
+    for place, (role, path) in enumerate(paths.items()):
+        values[role] = mount(path, PurePosixPath(f"/models/{place}"), mounts)
     published = None
     if options.nodes == 1:  # several machines need the host's network
         values["host"] = "0.0.0.0"

@@ -10,9 +10,9 @@ from leyden.errors import LeydenError
 from leyden.hub.download import nearest, require_disk
 from leyden.hub.receipts import cache_folder
 from leyden.runtimes import docker
-from leyden.runtimes.choice import Choice
-from leyden.runtimes.fit import fit, gib
+from leyden.runtimes.fit import Fit, fit, gib
 from leyden.runtimes.hardware import free_gpu_bytes, hardware
+from leyden.runtimes.plans import Choice
 
 _IMAGE_BYTES = {"vllm": 30 << 30, "sglang": 40 << 30}  # room to ask for, not their sizes
 _SMALL_IMAGE_BYTES = 8 << 30
@@ -45,6 +45,14 @@ def _check_gpus(choice: Choice, gpus: list[str], needed: int) -> None:
             raise LeydenError(f"{shortage}. CUDA_VISIBLE_DEVICES chooses others.")
 
 
+def _least_free_bytes(choice: Choice, least: Fit) -> int:
+    """On each GPU. A runtime that is given a share of the memory refuses to start unless all of that is free."""
+    spec = choice.recipe.runtime_spec
+    if spec.needs_its_share_free:
+        return int(spec.share_in(choice.flags) * choice.device.memory_bytes)
+    return least.total_bytes // choice.demand.devices
+
+
 def _check_disks(choice: Choice) -> None:
     missing = sum(model.missing_bytes() for model in (choice.model, choice.draft) if model)
     require_disk(cache_folder(), missing, choice.model.name)
@@ -62,8 +70,8 @@ def preflight(choice: Choice, gpus: list[str], force: bool) -> list[str]:
     """Gives warnings. `force` waives what concerns memory."""
     least = fit(choice.config, choice.sizes, choice.device, choice.least_demand)
     if choice.device.vendor == "nvidia":
-        _check_gpus(choice, gpus, 0 if force else least.total_bytes // choice.demand.devices)
-    for device in choice.recipe.devices:
+        _check_gpus(choice, gpus, 0 if force else _least_free_bytes(choice, least))
+    for device in choice.recipe.devices if choice.image else ():
         if not os.path.exists(device):  # noqa: PTH110
             raise LeydenError(f"{choice.recipe.name} needs {device}; is the GPU's driver loaded?")
     _check_disks(choice)
@@ -71,11 +79,10 @@ def preflight(choice: Choice, gpus: list[str], force: bool) -> list[str]:
     if choice.device.unified:
         needed = (least.private_bytes or 0) * choice.demand.copies or least.total_bytes  # Leyden's weights can be paged
     else:
-        needed = _LEAST_HOST_BYTES
+        needed = max(_LEAST_HOST_BYTES, least.host_weights_bytes)
     if available < needed and not force:
         raise LeydenError(f"{gib(needed)} of RAM are needed, and {gib(available)} are available. --force tries anyway.")
-    if available < least.total_bytes:
-        return [
-            f"Only {gib(available)} of RAM are available for {gib(least.total_bytes)}, so it may be slow, or be killed."
-        ]
+    wanted = least.total_bytes + least.host_weights_bytes
+    if available < wanted:
+        return [f"Only {gib(available)} of RAM are available for {gib(wanted)}, so it may be slow, or be killed."]
     return []

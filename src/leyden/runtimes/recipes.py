@@ -37,6 +37,18 @@ class RuntimeSpec(_Data):
     follower: str = ""
     kv_cache_dtype: dict[str, str]
     speculate: dict[str, str]
+    caveats: dict[str, str] = {}  # by drafter
+    side_file: str | None = None  # for an MTP in a file of its own
+    cpu_experts: str | None = None  # keeps the experts of so many blocks, from the first on, in the host's memory
+    memory_share: str | None = None  # the most of a GPU's memory that it takes
+    default_share: float = 1
+    needs_its_share_free: bool = False
+    reserve_gib: float = 0  # of that share, left free for a workspace whose size is unknown
+    flags_if_unified: str = ""  # where the GPU shares the host's memory
+    allots_state_to_streams: bool = False  # it fails to start unless each of its streams has a recurrent state
+
+    def share_in(self, flags: Flags) -> float:
+        return float(flags[self.memory_share][0]) if self.memory_share in flags else self.default_share
 
 
 class Family(_Data):
@@ -71,6 +83,8 @@ class Recipe(_Data):
     flags: str = ""
     speculate: str = "off"
     drafters: dict[str, str] = {}  # in place of the runtime's
+    flags_with_drafts: str = ""
+    listed_device: str | None = None  # a pattern that the local program's --list-devices must show
 
     @property
     def runtime(self) -> str:

@@ -18,10 +18,11 @@ from leyden.checkpoint.chat_templates import read_chat_templates
 from leyden.checkpoint.defaults import GenerationDefaults
 from leyden.checkpoint.tokenizer import Tokenizer, read_named_tokens
 from leyden.checkpoint.weights import Weights, read_config
-from leyden.engine.loading import LoadedModel
+from leyden.engine.loading import LoadedModel, find_model
 from leyden.engine.types import EngineOptions
 from leyden.models import memory
-from leyden.runtimes.choice import HostingOptions, choose
+from leyden.runtimes.choice import choose
+from leyden.runtimes.options import HostingOptions
 from tests.checkpoint import ggufs
 from tests.checkpoint.test_loading import LFS, refusal
 from tests.conftest import ARCHITECTURES, DRAFTING
@@ -50,6 +51,30 @@ def test_the_logits_are_those_of_the_safetensors(request, tmp_path, model):
     assert len(expected) == 20 + (model in DRAFTING)
     for name, form in ("plain", tensors), ("fused", ggufs.fuse(tensors)):
         assert_allclose(outputs(ggufs.write(tmp_path / f"{name}.gguf", metadata, form)), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("model", ["qwen3_5", "latent_hybrid"])
+def test_a_blob_of_ollamas_converter_is_the_same_model_without_its_mtp(request, tmp_path, model):
+    metadata, tensors = converted(folder := request.getfixturevalue(model))
+    architecture = metadata["general.architecture"]
+    layers = metadata[f"{architecture}.block_count"] - 1
+    spellings = {"latent_down": "latent_in", "latent_up": "latent_out", f"blk.{layers}.": "mtp.layers.0."}
+    spellings |= {"ssm_dt.bias": "ssm_dt"} if model == "qwen3_5" else {}
+    for usual, theirs in spellings.items():
+        tensors = {name.replace(usual, theirs): tensor for name, tensor in tensors.items()}
+    tensors |= {"v.blk.0.attn_q.weight": IQ2_XS["output.weight"], "mm.0.weight": np.ones((2, 2), np.float32)}
+    own = {"block_count": layers, "nextn_predict_layers": None, "moe_latent_size": None}
+    metadata = metadata | {f"{architecture}.{key}": value for key, value in own.items()}
+    metadata |= {"tokenizer.ggml.pre": "default", "tokenizer.ggml.eos_token_ids": [1, 9]}
+    blob = ggufs.write(tmp_path / "sha256-0f", metadata, tensors)
+    assert_allclose(outputs(find_model(str(blob))), outputs(folder)[:-1], atol=1e-4, rtol=0)
+    assert GenerationDefaults.read(blob).stop_ids == {1, 9}
+
+
+def test_a_vision_tower_beside_a_model_is_passed_over_whatever_its_name(file):
+    for name in ("toy.mmproj-f16.gguf", "projector.gguf"):
+        ggufs.write(file.with_name(name), {"general.architecture": "clip"}, {})
+    assert find_model(file.parent) == file
 
 
 def test_quantised_tensors_are_mapped_and_keep_their_scales(qwen3_moe, tmp_path):
@@ -128,21 +153,21 @@ def test_fit_and_up_take_a_gguf_for_leyden_if_it_can_read_it(hybrid, file, tmp_p
     assert choose(HostingOptions(str(tmp_path), dry=True)).recipe.name == "leyden/cpu"
 
     metadata, tensors = converted(hybrid)
-    other = ggufs.write(tmp_path / "iq.gguf", metadata, tensors | IQ4_XS)
+    other = ggufs.write(tmp_path / "iq.gguf", metadata, tensors | IQ2_XS)
     choice = choose(HostingOptions(str(other), dry=True))
     assert choice.recipe.name == "llama.cpp/cpu"
-    assert any("IQ4_XS" in reason for reason in choice.reasons)
+    assert any("IQ2_XS" in reason for reason in choice.reasons)
     theirs = json.loads(invoke("fit", other, "--context", 130, "--json").stdout)
     assert (theirs["runtime"], theirs["kv_bytes"]) == ("llama.cpp", 130 * 2 * 2 * 2 * 20 * 2)
 
 
-IQ4_XS = {"output.weight": (np.zeros((2, 136), np.uint8), Type.IQ4_XS)}
+IQ2_XS = {"output.weight": (np.zeros((2, 74), np.uint8), Type.IQ2_XS)}
 
 
 @pytest.mark.parametrize(
     ("metadata", "tensors", "words"),
     [
-        ({}, IQ4_XS, r"output.weight in \S+ has the type IQ4_XS"),
+        ({}, IQ2_XS, r"output.weight in \S+ has the type IQ2_XS"),
         ({}, {"blk.2.attn_output.bias": np.ones(44, np.float32)}, "blk.2.attn_output.bias in .* does not support"),
         ({}, {"blk.0.ssm_d": None}, "mixer.D is missing"),
         ({"general.architecture": "gemma3"}, {}, '"gemma3", an architecture that Leyden does not run'),
