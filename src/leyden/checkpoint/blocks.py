@@ -92,7 +92,8 @@ def _q3_k(blocks: Bytes) -> Floats:
     codes = (_fields(blocks[:, 32:96], 2) | _fields(blocks[:, :32], 1) << 2) - np.float32(4)
     high = _pairs_of_bits(blocks[:, 104:108]).swapaxes(1, 2).reshape(-1, 16)
     scales = _half(blocks, 108) * _six_bit_scales(_nibbles(blocks[:, 96:104], 8), high)
-    return np.multiply(scales[..., None], codes.reshape(-1, 16, 16), dtype=np.float32)
+    values: Floats = scales[..., None] * codes.reshape(-1, 16, 16)
+    return values
 
 
 def _with_minimums(blocks: Bytes, codes: Bytes) -> Floats:
@@ -126,13 +127,15 @@ def _iq4_xs(blocks: Bytes) -> Floats:
     high = _pairs_of_bits(blocks[:, 2:4]).reshape(-1, 8)
     scales = _half(blocks, 0) * _six_bit_scales(_nibbles(blocks[:, 4:8], 1), high)
     levels = codebooks.IQ4.take(_nibbles(blocks[:, 8:], 16)).reshape(-1, 8, 32)
-    return np.multiply(scales[..., None], levels, dtype=np.float32)
+    values: Floats = scales[..., None] * levels
+    return values
 
 
 def _signed(scales: Floats, sizes: Floats, negative: Bytes) -> Floats:
     """Eight runs of 32 values, each run with a scale, and each value with a bit of `negative`."""
     signs = np.float32(1) - 2 * np.unpackbits(negative, axis=1, bitorder="little")
-    return np.multiply(scales[..., None] * sizes.reshape(-1, 8, 32), signs.reshape(-1, 8, 32), dtype=np.float32)
+    values: Floats = scales[..., None] * sizes.reshape(-1, 8, 32) * signs.reshape(-1, 8, 32)
+    return values
 
 
 def _iq3_s(blocks: Bytes) -> Floats:
