@@ -87,8 +87,18 @@ def read_until_ctrl_c(reply, seconds):
     return deltas
 
 
+@pytest.fixture
+def no_foreign_finalisers():
+    """Python drops an interrupt that comes in a finaliser of earlier garbage, or in Hypothesis's callback."""
+    gc.collect()
+    callbacks = gc.callbacks[:]
+    gc.callbacks.clear()
+    yield
+    gc.callbacks.extend(callbacks)
+
+
+@pytest.mark.usefixtures("no_foreign_finalisers")
 def test_ctrl_c_changes_neither_a_later_answer_nor_another_open_reply(hybrid):
-    gc.collect()  # Python would drop an interrupt that came in the finaliser of an earlier test's garbage
     rng = random.Random(0)
     llm = LLM(hybrid, threads=1)
     cold = LLM(hybrid, threads=1, cache_bytes=0)

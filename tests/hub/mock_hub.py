@@ -29,7 +29,7 @@ class Hub(ThreadingHTTPServer):
         self.faults = []  # one for each request of the weights, in turn
         self.requests, self.sent = [], 0
         self.lists_commits = True
-        self.limited = []  # for each, the next request with that text in its path is told to wait
+        self.limited = None  # a request with this text in its first line is told to wait
         self.others = {}  # repositories besides owner/toy, each with a commit and its files
         self.publish(files)
 
@@ -54,8 +54,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests.append(path)
-        if limit := next((text for text in hub.limited if text in f"{self.command} {path}"), None):
-            hub.limited.remove(limit)
+        if hub.limited and hub.limited in self.requestline:
             return self.answer(429, b"", RateLimit='"api";r=0;t=77')
         found = re.fullmatch(r"(?:/api/models)?/([\w-]+/[\w.-]+)/(revision|tree|resolve)/(\w+)/?(.*)", path)
         if not found or found[1] not in ("owner/toy", *hub.others):

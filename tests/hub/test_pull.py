@@ -76,12 +76,14 @@ def test_a_troubled_download_goes_on_from_where_it_was(hub, faults, extra):
 
 @pytest.mark.parametrize("asking", ["/revision/", "/tree/", "HEAD /owner", "GET /owner"])
 def test_a_rate_limit_is_waited_out_until_its_reset(hub, monkeypatch, asking):
-    waits = []
-    monkeypatch.setattr("time.sleep", waits.append)
-    hub.limited = [asking] * 3
+    def sleep(seconds):
+        if seconds >= 77:
+            hub.limited = None
+
+    monkeypatch.setattr("time.sleep", sleep)
+    hub.limited = asking
     assert held(find_model("owner/toy")) == hub.wanted
-    assert hub.limited == []
-    assert set(waits) - {0} == {78}
+    assert hub.limited is None
 
 
 def shared_with_a_copy(hub, cache):

@@ -176,6 +176,10 @@ class Reference:
                 raise
             return snapshots / "REVISION" / (f"FILE-{self.source.quant}.gguf" if self.gguf else "")
 
+    def in_ollamas_dialect(self) -> bool:
+        """Whether it is a GGUF on this machine that llama.cpp would refuse."""
+        return bool(self.path and self.gguf and self.described[0] and self._headers.in_ollamas_dialect)
+
     def side_file(self) -> Path | None:
         """Where a GGUF's MTP will lie, if it has a file of its own."""
         if not self.gguf or not self.outline()[1].drafter:

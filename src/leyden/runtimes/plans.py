@@ -111,6 +111,8 @@ def _in_runtimes_format(recipe: Recipe, asked: Reference, family: Family) -> Ref
         if not (family.gguf and asked.source and asked.source.short_name == family.models[0]):
             raise LeydenError(f"{recipe.runtime} needs a GGUF: a file, or a name such as owner/model:Q4_K_M")
         return Reference.of(family.gguf)
+    if spec.gguf and asked.in_ollamas_dialect():
+        raise LeydenError(f"{recipe.runtime} does not read this file of Ollama's converter")
     if asked.gguf and not (spec.gguf or spec.either_format):
         raise LeydenError(f"{recipe.runtime} is not given GGUFs")
     return asked

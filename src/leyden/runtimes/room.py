@@ -45,6 +45,8 @@ def _with_a_context_that_fits(choice: Choice) -> Choice:
     wanted = choice.demand.context or model_context(choice.config) or 0
     if choice.recipe.runtime == "leyden" or not LEAST_CONTEXT <= largest < wanted:
         return choice
+    if choice.recipe.on_cpu:  # other programs need memory too
+        largest = max(LEAST_CONTEXT, largest // 2)
     held = _with_context(choice, largest)
     return replace(held, reasons=[*held.reasons, f"The context is held to {largest:,} tokens, to fit in memory."])
 

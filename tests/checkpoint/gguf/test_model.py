@@ -69,6 +69,7 @@ def test_a_blob_of_ollamas_converter_is_the_same_model_without_its_mtp(request, 
     blob = ggufs.write(tmp_path / "sha256-0f", metadata, tensors)
     assert_allclose(outputs(find_model(str(blob))), outputs(folder)[:-1], atol=1e-4, rtol=0)
     assert GenerationDefaults.read(blob).stop_ids == {1, 9}
+    assert choose(HostingOptions(str(blob), gpu="rtx-4090", dry=True)).recipe.name == "leyden/gpu"
 
 
 def test_a_vision_tower_beside_a_model_is_passed_over_whatever_its_name(file):

@@ -63,6 +63,10 @@ class Gguf:
         return model
 
     @property
+    def in_ollamas_dialect(self) -> bool:
+        return any(name not in self._found for name in self.parts[0].tensors)
+
+    @property
     def wants_predictor(self) -> bool:
         name = f"blk.{self._settings.layers}.nextn.eh_proj.weight"
         return name not in self._found and bool(translate(name, self._settings, self._config))
