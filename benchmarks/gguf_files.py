@@ -28,7 +28,7 @@ PASSAGES = 2
 SAME_LOGITS = 1e-3
 RESOLUTION = 2e-5  # of llama-perplexity's divergence, whose reference has 16 bits
 MISREAD = 0.02  # a median at which llama.cpp would be computing another model than the reference is
-_SMALL_TYPES = "Q4_1 Q3_K_S Q2_K IQ4_NL IQ4_XS IQ3_S IQ3_XXS"
+_SMALL_TYPES = "Q4_1 Q3_K_S Q2_K_S IQ4_NL IQ4_XS IQ3_S IQ3_XXS"
 _TO_CONVERT = "to-convert"
 _VARIED = "They'LL pay 1234567.89€  for cafe\u0301s\r\n\n\t中文 नमस्ते 🙂‍↔️ HTTPServer(x)/\n <think> <|im_end|>  "
 

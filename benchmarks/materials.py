@@ -111,7 +111,7 @@ class Materials:
 
     def quantised(self, gguf: Path, form: str) -> Path:
         command = [self.program("llama-quantize"), "--allow-requantize", gguf]
-        if form.startswith("IQ3"):
+        if form.startswith(("IQ3", "Q2_K")):
             write_even_importances(gguf, importances := self.folder / "even.imatrix")
             command[1:1] = ["--imatrix", importances]
         return self._made(f"{gguf.stem}-{form}.gguf", 1, lambda out: [*command, out, form])

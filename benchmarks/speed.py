@@ -121,7 +121,8 @@ def same_gguf(materials: Materials, threads: int, size: str, rounds: int) -> boo
         ours = leyden(gguf, threads, f"{NO_CACHE_OR_DRAFTS} --max-model-len 4096")
         theirs = peer(materials, gguf, threads, f"{PEER_NO_CACHE} --ctx-size 4096 --parallel 1 --ubatch-size 1024")
         workloads = [
-            Depth(name="prefill", depths=0, requests=1, prompt_tokens=PROMPT_TOKENS, output_tokens=4, **COLD),
+            # Half of the Qwen slice's ids have no text, and a reply without any has no times.
+            Depth(name="prefill", depths=0, requests=1, prompt_tokens=PROMPT_TOKENS, output_tokens=16, **COLD),
             Depth(name="decode", depths=0, requests=1, prompt_tokens=1, output_tokens=REPLY_TOKENS // 2, **COLD),
         ]
         study = measure(materials, f"{title}, {threads} threads", [ours, theirs], workloads, rounds)
