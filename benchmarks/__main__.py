@@ -6,6 +6,7 @@ from pathlib import Path
 
 from benchmarks import (
     accuracy,
+    block_drafters,
     client,
     context,
     depth,
@@ -29,6 +30,7 @@ BENCHMARKS = {
     "same-gguf": lambda *common: speed.same_gguf(*common, arguments.size, arguments.rounds),
     "smollm": lambda *common: speed.smollm(*common, arguments.rounds),
     "drafts": lambda *common: drafts.compare(*common, arguments.rounds),
+    "block-drafters": lambda *common: block_drafters.compare(*common, arguments.rounds),
     "gguf": gguf_files.compare,
     "load": client.load,
     "aiperf": client.aiperf,

@@ -7,6 +7,7 @@ import statistics
 import sys
 import textwrap
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.materials import SMOLLM_360M, Materials
@@ -23,19 +24,22 @@ PUBLISHED_TOKENS_A_STEP = {3: 2.87, 5: 3.42, 7: 3.69}  # NVIDIA's, for Lightning
 MOST_VERIFY, MOST_DRAFT, LEAST_COPY_GAIN, MOST_LOSS = 2.0, 0.4, 2, 0.03
 
 
-def _engine(folder: Path, threads: int, speculate: int | str) -> Engine:
-    return Engine(folder, EngineOptions(threads=threads, cache_bytes=0, speculate=speculate))
+def engine_of(folder: Path, threads: int, speculate: int | str, drafter: Path | None = None) -> Engine:
+    return Engine(folder, EngineOptions(threads=threads, cache_bytes=0, speculate=speculate, drafter=drafter))
 
 
-def _requests(streams: int, tokens: int) -> list[Request]:
+def random_requests(streams: int, tokens: int) -> list[Request]:
     rng = random.Random(streams)
     return [
         Request(n, random_ids(rng, 8), Sampling(seed=n, max_tokens=tokens, ignore_eos=True)) for n in range(streams)
     ]
 
 
-def _step_costs(folder: Path, threads: int) -> bool:
-    engines = {length: _engine(folder, threads, length) for length in (0, 1, 2, 3, 5, 7)}
+def step_costs(
+    folder: Path, threads: int, lengths: Sequence[int], published: dict[int, float], drafter: Path | None = None
+) -> tuple[dict[int, float], dict[int, float]]:
+    """The medians of verifying and of drafting, in plain steps, by length."""
+    engines = {length: engine_of(folder, threads, length, drafter) for length in (0, *lengths)}
     verify, draft = {n: [] for n in engines}, {n: [] for n in engines}
 
     def timed_step(engine: Engine) -> float:
@@ -46,13 +50,13 @@ def _step_costs(folder: Path, threads: int) -> bool:
     while engines[1].warm():
         pass
     for engine in engines.values():
-        reply = engine.submit(_requests(1, 1000)[0])
+        reply = engine.submit(random_requests(1, 1000)[0])
         while len(reply.outputs) < 2:
             engine.step()
     for _ in range(40):
         for length, engine in engines.items():
             time.sleep(0.003)
-            drafting = timed_step(engine) if length else 0  # the predictor has a step of its own
+            drafting = timed_step(engine) if length else 0  # a draft model has a step of its own
             verifying = timed_step(engine)
             if length == 0:
                 plain = verifying
@@ -62,21 +66,18 @@ def _step_costs(folder: Path, threads: int) -> bool:
     for length in list(engines)[1:]:
         cost, tokens = (
             statistics.median(verify[length]) + statistics.median(draft[length]),
-            PUBLISHED_TOKENS_A_STEP.get(length),
+            published.get(length),
         )
         projected = f"{tokens / cost:.2f}x at {tokens} tokens a step" if tokens else ""
         print(f"| {length} | {spread(verify[length], 2)} | {spread(draft[length], 2)} | {projected} |")
-    verifies = target(
-        f"verifying 3 drafts takes at most {MOST_VERIFY} steps", statistics.median(verify[3]) <= MOST_VERIFY
-    )
-    drafts = target(f"making 3 drafts takes at most {MOST_DRAFT} steps", statistics.median(draft[3]) <= MOST_DRAFT)
-    return verifies and drafts
+    verifying, drafting = ({n: statistics.median(costs[n]) for n in lengths} for costs in (verify, draft))
+    return verifying, drafting
 
 
-def _against_off(name: str, folder: Path, threads: int, requests: list[Request], rounds: int, least: float) -> bool:
+def against_off(name: str, folder: Path, threads: int, requests: list[Request], rounds: int, least: float, drafter: Path | None = None) -> bool:
     speeds, ratios = [], []
     for round in range(rounds):
-        off, auto = lanes = [Lane(_engine(folder, threads, setting), requests) for setting in ("off", "auto")]
+        off, auto = lanes = [Lane(engine_of(folder, threads, setting, drafter), requests) for setting in ("off", "auto")]
         race(*lanes[:: -1 if round % 2 else 1])
         if off.ids != auto.ids:
             sys.exit(f"{name}: drafts changed the answer.")
@@ -93,10 +94,14 @@ def _against_off(name: str, folder: Path, threads: int, requests: list[Request],
 def compare(materials: Materials, threads: int, rounds: int) -> bool:
     full, small = materials.checkpoint("full"), find_model(SMOLLM_360M)
     with resident(full):
-        holds = [_step_costs(full, threads)]
+        verifying, drafting = step_costs(full, threads, (1, 2, 3, 5, 7), PUBLISHED_TOKENS_A_STEP)
+    holds = [
+        target(f"verifying 3 drafts takes at most {MOST_VERIFY} steps", verifying[3] <= MOST_VERIFY),
+        target(f"making 3 drafts takes at most {MOST_DRAFT} steps", drafting[3] <= MOST_DRAFT),
+    ]
     print("\n| Task | Off, tokens/s | Auto against off | Drafts accepted | Target |\n|---|---|---|---|---|")
-    for name, requests in ("full, 1 stream", _requests(1, 256)), ("full, 16 streams", _requests(16, 40)):
-        holds.append(_against_off(name, full, threads, requests, rounds, 1 - MOST_LOSS))
+    for name, requests in ("full, 1 stream", random_requests(1, 256)), ("full, 16 streams", random_requests(16, 40)):
+        holds.append(against_off(name, full, threads, requests, rounds, 1 - MOST_LOSS))
 
     code, prompter = inspect.getsource(textwrap.indent), Prompter(small)
     paragraph = " ".join(heapq.__about__.split("\n\n")[2].split() + heapq.__about__.split("\n\n")[9].split())
@@ -115,5 +120,5 @@ def compare(materials: Materials, threads: int, rounds: int) -> bool:
     ):
         prompt = prompter.chat(Conversation.parse(messages=[{"role": "user", "content": text}]))
         request = prompt.request(0, Sampling(temperature=0, max_tokens=256))
-        holds.append(_against_off(f"SmolLM2-360M, {name}", small, threads, [request], rounds, least))
+        holds.append(against_off(f"SmolLM2-360M, {name}", small, threads, [request], rounds, least))
     return all(holds)

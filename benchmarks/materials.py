@@ -90,6 +90,10 @@ class Materials:
         make = [sys.executable, _tool("make_checkpoint.py"), size, form]
         return self._made(f"{size}-{form}", _GIGABYTES[size], lambda out: [*make, out])
 
+    def drafter(self, kind: str) -> Path:
+        make = [sys.executable, Path(__file__).with_name("random_drafter.py"), kind]
+        return self._made(f"{kind}-nvfp4", 2, lambda out: [*make, out])
+
     def q4_0(self, size: str) -> Path:
         make, depth = [sys.executable, _tool("make_peer_gguf.py")], ["--full"] * (size == "full")
         name, gigabytes = f"{size}-q4_0.gguf", _GIGABYTES[size] + 4

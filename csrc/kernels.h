@@ -100,10 +100,17 @@ constexpr int64_t head_page_bytes(int64_t head_dim, bool narrow) {
 struct Attention {
   In q, k, v;
   int64_t head_dim;
-  Rows<uint8_t> pages;
+  Rows<uint8_t> cache;  // a row for each page, or if it is a `ring` of whole pages, for each slot
   Segments segments;
   bool narrow = false;
-  int64_t skip = 0;  // leading positions that no query sees
+  bool ring = false;
+  int64_t skip = 0;              // leading positions that no query sees
+  int64_t window = 0;            // if set, a query sees only so many positions that end with its own
+  bool causal = true;            // otherwise it also sees the later rows of its segment
+  const float* sinks = nullptr;  // one more score for each query head, unscaled and with no value
+
+  int64_t page_bytes() const { return k.width / head_dim * head_page_bytes(head_dim, narrow); }
+  int64_t ring_pages() const { return cache.width / page_bytes(); }
 };
 
 struct Scan {

@@ -1,4 +1,4 @@
-// Causal attention over paged keys and values. Positions are cut into spans at fixed absolute
+// Attention over paged keys and values. Positions are cut into spans at fixed absolute
 // places. Each span is attended to afresh, and the spans' results are merged in order, so it makes
 // no difference which thread took a span or which other queries went with it.
 
@@ -19,8 +19,10 @@ struct KvHead {
 
   template <class Value>
   Value* page(int64_t position) const {
-    const int64_t bytes = head_page_bytes(in.head_dim, sizeof(Value) == 1);
-    return reinterpret_cast<Value*>(in.pages[segment.pages[position / kPageTokens]] + head * bytes);
+    const int64_t number = position / kPageTokens;
+    uint8_t* page = in.ring ? in.cache[segment.slot] + number % in.ring_pages() * in.page_bytes()
+                            : in.cache[segment.pages[number]];
+    return reinterpret_cast<Value*>(page + head * head_page_bytes(in.head_dim, sizeof(Value) == 1));
   }
   template <class Value>
   Value* keys(int64_t position) const { return page<Value>(position) + position % kPageTokens; }
@@ -103,8 +105,18 @@ struct QueryBlock {
   int64_t queries() const { return tokens * group(); }
   int64_t width() const { return value_width(kv.in.head_dim); }
   int64_t stride() const { return width() + 16; }
-  int64_t end() const { return kv.segment.position + first + tokens; }
-  int64_t spans() const { return ceil_div(end(), kSpan); }
+  int64_t position_of(int64_t query) const { return kv.segment.position + first + query / group(); }
+  // The positions that a query sees, and those that any of them does.
+  int64_t begin_of(int64_t query) const {
+    return kv.in.window ? std::max(kv.in.skip, position_of(query) + 1 - kv.in.window) : kv.in.skip;
+  }
+  int64_t end_of(int64_t query) const {
+    return kv.in.causal ? position_of(query) + 1 : kv.segment.position + kv.segment.count;
+  }
+  int64_t begin() const { return std::min(begin_of(0), end() - 1); }
+  int64_t end() const { return end_of(queries() - 1); }
+  // Spans are counted from the first that it sees.
+  int64_t spans() const { return ceil_div(end(), kSpan) - begin() / kSpan; }
   int64_t row_of(int64_t query) const { return kv.segment.row + first + query / group(); }
   int64_t column_of(int64_t query) const { return (kv.head * group() + query % group()) * kv.in.head_dim; }
 
@@ -130,26 +142,31 @@ struct QueryBlock {
     static thread_local Scratch memory;
     constexpr int64_t kStride = kSpan + 16;
     float* scores = memory.get<float>(q.count * kStride);
-    const int64_t start = span * kSpan, length = std::min(kSpan, end() - start);
+    const int64_t start = (begin() / kSpan + span) * kSpan, length = std::min(kSpan, end() - start);
+    const int64_t from = std::max<int64_t>(begin() - start, 0);  // what lies before it in a ring may be anything
     const float factor = 1 / std::sqrt(static_cast<float>(q.width));
 
-    for (int64_t at = 0; at < length; at += kPageTokens)
+    for (int64_t at = from / kPageTokens * kPageTokens; at < length; at += kPageTokens)
       outer_product<Value>(q, {kv.keys<Value>(start + at), q.width, std::min(kPageTokens, length - at), kPageTokens},
                            false, {scores + at, q.count, kPageTokens, kStride});
     for (int64_t i = 0; i < q.count; ++i) {
       float *row = scores + i * kStride, *stats = result + i * stride() + width();
-      const int64_t seen = std::clamp<int64_t>(kv.segment.position + first + i / group() + 1 - start, 0, length);
+      const int64_t hidden = std::clamp<int64_t>(begin_of(i) - start, 0, length);
+      const int64_t reach = std::clamp<int64_t>(end_of(i) - start, 0, length);
+      const int64_t seen = hidden < reach ? reach : 0;
       if (sizeof(Value) == 1) rescale(row, start, seen, false);
-      std::fill_n(row, std::clamp<int64_t>(kv.in.skip - start, 0, seen), -kInfinity);
+      std::fill_n(row, hidden, -kInfinity);
       stats[0] = row_max(row, seen);
       stats[1] = exponentiate(row, seen, stats[0], factor, row);
       if (sizeof(Value) == 1) rescale(row, start, seen, true);
+      std::fill_n(row, hidden, 0.f);
       std::fill(row + seen, row + length, 0.f);
     }
-    for (int64_t at = 0; at < length; at += kPageTokens)
-      outer_product<Value>({scores + at, q.count, kPageTokens, kStride},
-                           {kv.values<Value>(start + at), std::min(kPageTokens, length - at), width(), width()}, at > 0,
-                           {result, q.count, width(), stride()});
+    for (int64_t at = from, count; at < length; at += count) {
+      count = std::min(kPageTokens - at % kPageTokens, length - at);
+      outer_product<Value>({scores + at, q.count, count, kStride}, {kv.values<Value>(start + at), count, width(), width()},
+                           at > from, {result, q.count, width(), stride()});
+    }
   }
 
   void merge(float* total, const float* next) const {
@@ -168,9 +185,12 @@ struct QueryBlock {
 
   void finish(const float* total, Out y) const {
     const int64_t dim = kv.in.head_dim;
-    for (int64_t i = 0; i < queries(); ++i, total += stride())
-      for (int64_t d = 0; d < dim; d += kLanes)
-        store(y[row_of(i)] + column_of(i) + d, dim - d, load(total + d) / total[width() + 1]);
+    const float factor = 1 / std::sqrt(static_cast<float>(dim));
+    for (int64_t i = 0; i < queries(); ++i, total += stride()) {
+      float sum = total[width() + 1];
+      if (kv.in.sinks) sum += exponential(splat(kv.in.sinks[column_of(i) / dim] - total[width()] * factor))[0];
+      for (int64_t d = 0; d < dim; d += kLanes) store(y[row_of(i)] + column_of(i) + d, dim - d, load(total + d) / sum);
+    }
   }
 };
 
@@ -209,9 +229,12 @@ inline void attend_by_span(Pool& pool, std::span<const QueryBlock> blocks, int64
 inline void remember(Pool& pool, const Attention& in) {
   const int64_t heads = in.k.width / in.head_dim;
   std::vector<std::tuple<const Segment*, int64_t, int64_t>> parts;  // of a segment, within one page
-  for (const Segment& s : in.segments)
-    for (int64_t t = 0; t < s.count; t = std::get<2>(parts.back()))
+  for (const Segment& s : in.segments) {
+    // Rows that later ones would overwrite are left out, or their tasks would race.
+    const int64_t first = in.ring ? std::max<int64_t>(s.count - in.ring_pages() * kPageTokens, 0) : 0;
+    for (int64_t t = first; t < s.count; t = std::get<2>(parts.back()))
       parts.emplace_back(&s, t, std::min(s.count, round_up(s.position + t + 1, kPageTokens) - s.position));
+  }
   pool.run(std::ssize(parts) * heads, [&](int64_t task) {
     const auto& [segment, begin, end] = parts[task / heads];
     for (int64_t t = begin; t < end; ++t) KvHead{in, *segment, task % heads}.append(t);

@@ -196,16 +196,23 @@ class Cpu {
     run(kernels_.delta, Delta{q, k, v, dt, beta, a.data(), dt_bias.data(), key_heads, tiled, states, layout.segments}, y);
   }
 
-  void remember(In k, In v, int64_t head_dim, Rows<uint8_t> pages, const Layout& layout) {
-    run(kernels_.remember, paged(k, v, head_dim, pages, layout));
+  void remember(In k, In v, int64_t head_dim, Rows<uint8_t> cache, const Layout& layout, bool ring) {
+    run(kernels_.remember, paged(k, v, head_dim, cache, layout, ring));
   }
 
-  void attention(In q, In k, In v, int64_t head_dim, Rows<uint8_t> pages, const Layout& layout, int64_t skip, Out y) {
-    Attention in = paged(k, v, head_dim, pages, layout);
+  void attention(In q, In k, In v, int64_t head_dim, Rows<uint8_t> cache, const Layout& layout, int64_t skip,
+                 int64_t window, bool causal, Vector<float> sinks, Out y) {
+    Attention in = paged(k, v, head_dim, cache, layout, window > 0);
     REQUIRE(same_shape(q, y) && q.count == k.count && q.width > 0 && q.width % k.width == 0);
-    REQUIRE(skip >= 0 && skip < kPageTokens);
+    REQUIRE(skip >= 0 && skip < kPageTokens && window >= 0);
+    REQUIRE(length(sinks) == 0 || length(sinks) == q.width / head_dim);
+    for (const Segment& segment : in.segments)
+      REQUIRE(!in.ring || window <= in.ring_pages() * kPageTokens - segment.count + 1);
     in.q = q;
     in.skip = skip;
+    in.window = window;
+    in.causal = causal;
+    in.sinks = length(sinks) ? sinks.data() : nullptr;
     run(kernels_.attention, in, y);
   }
 
@@ -301,11 +308,13 @@ class Cpu {
     throw std::invalid_argument("this CPU cannot run the kernel tier " + tier);
   }
 
-  Attention paged(In k, In v, int64_t head_dim, Rows<uint8_t> pages, const Layout& layout) const {
+  Attention paged(In k, In v, int64_t head_dim, Rows<uint8_t> cache, const Layout& layout, bool ring) const {
     REQUIRE(same_shape(k, v) && k.count == layout.rows && head_dim > 0 && k.width > 0 && k.width % head_dim == 0);
-    REQUIRE(layout.within_pages(pages.count) && pages.width == k.width / head_dim * head_page_bytes(head_dim, narrow_kv_));
-    REQUIRE(reinterpret_cast<uintptr_t>(pages.data) % 4 == 0 && pages.stride % 4 == 0);
-    return {{}, k, v, head_dim, pages, layout.segments, narrow_kv_};
+    REQUIRE(reinterpret_cast<uintptr_t>(cache.data) % 4 == 0 && cache.stride % 4 == 0);
+    const Attention in{{}, k, v, head_dim, cache, layout.segments, narrow_kv_, ring};
+    REQUIRE(ring ? layout.within_slots(cache.count) : layout.within_pages(cache.count));
+    REQUIRE(in.ring_pages() > 0 && cache.width == (ring ? in.ring_pages() : 1) * in.page_bytes());
+    return in;
   }
 
   static int checked(int threads) {

@@ -6,6 +6,7 @@ import operator
 import threading
 from collections import deque
 from collections.abc import Generator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from leyden.chat.parsing.reply import Delta, Reply
 from leyden.chat.prompting.prompts import Prompt, Prompter
 from leyden.chat.warnings import summarised
 from leyden.engine.engine import Engine, Transcript
-from leyden.engine.loading import find_model
+from leyden.engine.loading import find_drafter, find_model
 from leyden.engine.types import EngineOptions, Failure, Output, Sampling
 
 __all__ = ["LLM", "Delta", "Sampling"]
@@ -36,10 +37,13 @@ class LLM:
         max_model_len: int | None = None,
         cache_bytes: int | None = None,
         speculate: int | str = "auto",
+        drafter: str | Path | None = None,
     ) -> None:
         options = EngineOptions(
             device=device, threads=threads, max_model_len=max_model_len, cache_bytes=cache_bytes, speculate=speculate
         )
+        if drafter is not None and options.drafts != 0:
+            options = replace(options, drafter=find_drafter(drafter, model))
         folder = find_model(model)
         self._engine = Engine(folder, options)
         self._prompter = Prompter(folder)

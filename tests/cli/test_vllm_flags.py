@@ -15,19 +15,20 @@ from leyden.engine.loading import LoadedModel
 from leyden.engine.types import EngineOptions
 from leyden.errors import DeviceMemoryError
 from leyden.server import run
+from tests.drafters import drafter_for
 from tests.running import invoke, server
 from tests.server.scripts import HELLO
 from tests.toys import TEMPLATE
 
 
 @pytest.fixture
-def options_for(hybrid, monkeypatch):
+def options_for(hybrid, monkeypatch, tmp_path):
     """Those that a command line would start the engine with."""
-    started = []
+    started, drafter = [], drafter_for(hybrid, tmp_path / "drafter", "dspark")
     monkeypatch.setattr(run, "serve", lambda listener, engine, folder, name, options, *_: started.append(options))
 
     def parse(line):
-        invoke("serve", *shlex.split(line), "--port", 0, "--force", hybrid)
+        invoke("serve", *shlex.split(line.replace("{draft}", str(drafter))), "--port", 0, "--force", hybrid)
         return started.pop()
 
     return parse
@@ -51,7 +52,9 @@ def test_the_flags_that_have_a_meaning_set_it(options_for):
         "--speculative-config.method mtp --speculative_config.num_speculative_tokens 2 --dtype bfloat16"
     )
     assert (options.most_step_tokens, options.gpu_share, options.narrow_kv, options.drafts) == (64, 0.5, True, 2)
-    assert options_for("""--speculative-config '{"method":"dspark","model":"a/b"}'""").speculate == "auto"
+    assert options_for("""--speculative-config '{"method":"eagle3","model":"a/b"}'""").speculate == "auto"
+    options = options_for("""--speculative-config '{"method":"dspark","model":"{draft}","num_speculative_tokens":5}'""")
+    assert (options.drafts, options.drafter.name) == (5, "drafter")
 
 
 def test_yarn_is_taken_as_qwens_cards_give_it(options_for):

@@ -82,7 +82,7 @@ def test_a_small_step_holds_all_its_outputs(loaded, footprint):
         == SMALL_STEP_TOKENS * workspace.all_outputs
     )
     assert ops.peak_of(lambda: run_step(loaded, SMALL_STEP_TOKENS)) <= SMALL_STEP_TOKENS * (
-        workspace.hidden + workspace.predictor_outputs
+        workspace.hidden + workspace.drafter_outputs
     )
 
 

@@ -11,8 +11,9 @@ from leyden.hub.locate import Reference
 from leyden.models import architecture, memory
 from leyden.runtimes.devices import cpu, named
 from leyden.runtimes.fit import Demand, fit
-from leyden.runtimes.sizing import require_fit
+from leyden.runtimes.sizing import demand_for, require_fit
 from tests.conftest import ARCHITECTURES
+from tests.drafters import drafter_for
 from tests.running import invoke
 
 
@@ -44,6 +45,31 @@ def test_the_engine_leaves_for_state_what_fit_does(request, monkeypatch, model, 
     assert (
         loaded.capacity.state_bytes == limit - loaded.weights.used_bytes - found.workspace_bytes - found.grammar_bytes
     )
+
+
+@pytest.mark.parametrize("speculate", ["auto", 3])
+@pytest.mark.parametrize("kind", ["dflash", "dspark"])
+def test_so_it_does_with_a_block_drafter(hybrid, tmp_path, monkeypatch, kind, speculate):
+    drafter, limit = drafter_for(hybrid, tmp_path, kind), 4 << 30
+    monkeypatch.setattr(machine, "memory_limit", lambda: limit)
+    loaded = LoadedModel(hybrid, EngineOptions(speculate=speculate, drafter=drafter))
+    found = fit(*Reference.of(hybrid).described, cpu(limit), demand_for(4096, speculate, str(drafter)))
+    assert found.unknown == []
+    assert loaded.capacity.state_bytes == limit - found.total_bytes + memory.sequence_bytes(loaded.model.layout, 4096)
+
+
+@pytest.mark.parametrize("place", [["--recipe", "leyden/cpu"], ["--runtime", "leyden", "--gpu", "h100"]])
+def test_lightnings_drafters_by_the_published_figures(monkeypatch, place):
+    monkeypatch.setattr(machine, "memory_limit", lambda: 64 << 30)
+    monkeypatch.setattr("leyden.cli.fit._measured", lambda choice: choice)
+    mtp, dflash, dspark = (
+        fitted("lightning", *place, "--context", 65536, "--speculate", speculate)["drafter_bytes"]
+        for speculate in ("auto", "dflash", "dspark")
+    )
+    assert dflash - mtp == 1_177_078_348 + 65536 * 6144
+    assert dspark - mtp == 1_349_045_200 + 1088 * 6144 * (1 + ("--gpu" in place))  # a GPU has a slot for a snapshot
+    words = invoke("up", "lightning", *place, "--speculate", "dspark", "--dry-run").stdout.split()
+    assert words[words.index("--drafter") + 1].endswith("-DSpark/snapshots/d10c6ff40d6e69d1f92e407e027de3eafdb77645")
 
 
 @pytest.mark.parametrize("change", [{"n_routed_experts": 1 << 30}, {"hidden_size": 1 << 30}])

@@ -2,6 +2,7 @@
 
 A tensor is float32 [rows, columns], one row a token. An output row depends only on its own input
 row and on its sequence's state; on a CPU or a GPU that holds to the bit, however a step is cut up.
+Only attention that is not causal also depends on the later rows of its segment.
 """
 
 from collections.abc import Callable, Sequence
@@ -69,6 +70,22 @@ class Rotary:
     magnitude: float = 1  # multiplies the columns that turn
 
 
+@dataclass(frozen=True)
+class AttentionMask:
+    """The positions that a query sees.
+
+    With a window, keys and values lie in the sequence's slot and not in its pages, so that they stay bounded. They form
+    a ring of whole pages, in which position p has page p // PAGE_TOKENS modulo their number.
+    """
+
+    skip: int = 0  # it sees none of the first so many
+    window: int = 0  # if set, it sees only so many that end with its own
+    causal: bool = True  # otherwise it also sees the later rows of its segment
+
+
+CAUSAL = AttentionMask()
+
+
 class Backend(Protocol):
     @property
     def name(self) -> str:
@@ -118,7 +135,7 @@ class Backend(Protocol):
     def split(self, x: Tensor, *widths: int) -> list[Tensor]:
         """Adjacent ranges of columns."""
 
-    def join(self, x: Tensor, y: Tensor) -> Tensor:
+    def join(self, *parts: Tensor) -> Tensor:
         """Side by side."""
 
     def stack(self, parts: Sequence[Tensor]) -> Tensor:
@@ -206,15 +223,20 @@ class Backend(Protocol):
     def rope(self, x: Tensor, rotary: Rotary, head_dim: int, batch: Batch) -> Tensor:
         """Turns each head by its row's position."""
 
-    def remember(self, k: Tensor, v: Tensor, head_dim: int, pages: StatePart, batch: Batch) -> None:
-        """Stores keys and values. A back end may keep them in half precision, or if so set in 8 bits."""
+    def remember(self, k: Tensor, v: Tensor, head_dim: int, cache: StatePart, batch: Batch, ring: bool = False) -> None:
+        """Stores keys and values. A back end may keep them in half precision, or if so set in 8 bits.
+
+        `cache` is a part of the pages, or with `ring` of the slots; see `AttentionMask`. A ring keeps the latest.
+        """
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, head_dim: int, pages: StatePart, batch: Batch, skip: int = 0
-    ) -> Tensor:
-        """Remembers k and v, then gives causal softmax(q k / sqrt(head_dim)) v over the positions from `skip` on.
+        self, q: Tensor, k: Tensor, v: Tensor, head_dim: int, cache: StatePart, batch: Batch,
+        mask: AttentionMask = CAUSAL, sinks: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        """Remembers k and v, then gives softmax(q k / sqrt(head_dim)) v. Neighbouring query heads share a KV head.
 
-        Neighbouring query heads share a KV head.
+        A ring must hold all that a segment's queries see. `sinks` is a constant with one more score for each query
+        head, which joins the softmax unscaled and has no value.
         """
 
     # From logits to tokens. Only ids and logprobs come back, so that logits need never leave a device.

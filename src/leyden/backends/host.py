@@ -180,8 +180,8 @@ class HostOps(ABC):
     def split(self, x: Floats, *widths: int) -> list[Floats]:
         return [x[:, begin:end] for begin, end in pairwise([0, *accumulate(widths)])]
 
-    def join(self, x: Floats, y: Floats) -> Floats:
-        return np.concatenate([x, y], axis=1, out=self._output(len(x), x.shape[1] + y.shape[1]))
+    def join(self, *parts: Floats) -> Floats:
+        return np.concatenate(parts, axis=1, out=self._output(len(parts[0]), sum(part.shape[1] for part in parts)))
 
     def stack(self, parts: Sequence[Floats]) -> Floats:
         return np.concatenate(parts, out=self._output(sum(map(len, parts)), parts[0].shape[1]))

@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from leyden.backends.base import PAGE_TOKENS, Rotary, Segment
+from leyden.backends.base import CAUSAL, PAGE_TOKENS, AttentionMask, Rotary, Segment
 from leyden.backends.host import HostBatch, HostOps
 from leyden.checkpoint.formats import Floats, Weight
 
@@ -23,10 +23,15 @@ def _recurrent(state: _Bytes, segment: Segment, *shape: int) -> Floats:
     return values
 
 
-def _paged(pages: _Bytes, segment: Segment, start: int) -> tuple[Floats, tuple[NDArray[np.intp], ...]]:
+def _paged(
+    cache: _Bytes, segment: Segment, start: int, columns: int, ring: bool
+) -> tuple[Floats, tuple[NDArray[np.intp], ...]]:
     """Keys and values as [page, token, column], and where a segment's positions from `start` on lie in that."""
     page, within = np.divmod(np.arange(start, segment.position + segment.count), PAGE_TOKENS)
-    return pages.view(np.float32).reshape(len(pages), PAGE_TOKENS, -1), (np.asarray(segment.pages)[page], within)
+    if ring:
+        own = cache[segment.slot].view(np.float32).reshape(-1, PAGE_TOKENS, columns)
+        return own, (page % len(own), within)
+    return cache.view(np.float32).reshape(len(cache), PAGE_TOKENS, columns), (np.asarray(segment.pages)[page], within)
 
 
 def _sigmoid(x: Floats) -> Floats:
@@ -156,24 +161,36 @@ class ReferenceBackend(HostOps):
         first, second = (turned[..., 0::2], turned[..., 1::2]) if rotary.interleaved else np.split(turned, 2, axis=2)
         return np.concatenate([first * cos - second * sin, second * cos + first * sin, kept], axis=2).reshape(x.shape)
 
-    def remember(self, k: Floats, v: Floats, head_dim: int, pages: _Bytes, batch: HostBatch) -> None:
+    def remember(
+        self, k: Floats, v: Floats, head_dim: int, cache: _Bytes, batch: HostBatch, ring: bool = False
+    ) -> None:
         for segment, rows in batch.spans():
-            cache, places = _paged(pages, segment, segment.position)
-            cache[places] = np.concatenate([k[rows], v[rows]], axis=1)
+            stored, places = _paged(cache, segment, segment.position, 2 * k.shape[1], ring)
+            stored[places] = np.concatenate([k[rows], v[rows]], axis=1)  # where places repeat, the last stays
 
     def attention(
-        self, q: Floats, k: Floats, v: Floats, head_dim: int, pages: _Bytes, batch: HostBatch, skip: int = 0
-    ) -> Floats:
-        self.remember(k, v, head_dim, pages, batch)
+        self, q: Floats, k: Floats, v: Floats, head_dim: int, cache: _Bytes, batch: HostBatch,
+        mask: AttentionMask = CAUSAL, sinks: Floats | None = None,
+    ) -> Floats:  # fmt: skip
+        ring = mask.window > 0
+        self.remember(k, v, head_dim, cache, batch, ring)
         kv_heads, y = k.shape[1] // head_dim, np.empty_like(q)
         for segment, rows in batch.spans():
-            cache, places = _paged(pages, segment, skip)
-            positions = np.arange(skip, segment.position + segment.count)
-            new, kv = positions[-segment.count :], cache[places].reshape(-1, 2, kv_heads, head_dim)
+            end = segment.position + segment.count
+            window = mask.window or end
+            start = max(mask.skip, segment.position + 1 - window)
+            stored, places = _paged(cache, segment, start, 2 * k.shape[1], ring)
+            distances = np.arange(segment.position, end)[:, None] - np.arange(start, end)
+            seen = (distances < window) & ((distances >= 0) | (not mask.causal))
+
+            kv = stored[places].reshape(-1, 2, kv_heads, head_dim)
             keys, values = kv.transpose(1, 2, 0, 3)[:, :, None]  # [kv head, 1, position, dim]
             queries = q[rows].reshape(segment.count, kv_heads, -1, head_dim).transpose(1, 2, 0, 3)
-            scores = queries @ keys.swapaxes(2, 3) * head_dim**-0.5
-            weights = np.exp(self.log_softmax(np.where(positions <= new[:, None], scores, -np.inf)))
+            scores = np.where(seen, queries @ keys.swapaxes(2, 3) * head_dim**-0.5, -np.inf)
+            if sinks is not None:
+                of_sinks = np.broadcast_to(sinks.reshape(kv_heads, -1, 1, 1), (*scores.shape[:3], 1))
+                scores = np.concatenate([scores, of_sinks], axis=3)
+            weights = np.exp(self.log_softmax(scores))[..., : end - start]
             y[rows] = (weights @ values).transpose(2, 0, 1, 3).reshape(segment.count, -1)
         return y
 

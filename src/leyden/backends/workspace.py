@@ -23,10 +23,11 @@ class Workspace(Protocol):
 
 @dataclass(frozen=True)
 class TracedModel:
-    """The parts of a step: `forward` gives the hidden rows, which the predictor and then the head take in."""
+    """The parts of a step, in order."""
 
-    forward: Callable[[Sequence[int], Batch], Tensor]
-    predictor: Callable[[Sequence[int], Tensor, Batch], None] | None
+    forward: Callable[[Sequence[int], Batch], list[Tensor]]  # the hidden rows, and then the outputs of tapped blocks
+    # The drafters take those in, and leave only the hidden rows in the list.
+    remember: Callable[[Sequence[int], list[Tensor], Batch], None] | None
     head: Callable[[Tensor], Tensor]
 
 

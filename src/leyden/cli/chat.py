@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
-from leyden.cli.options import Device, Force, MaxModelLen, Model, Speculate, Threads, speculation
+from leyden.cli.options import BlockDrafter, Device, Force, MaxModelLen, Model, Speculate, Threads, speculation
 from leyden.errors import RequestError
 
 if TYPE_CHECKING:
@@ -85,18 +85,18 @@ def chat(
     device: Device = "auto",
     threads: Threads = None,
     speculate: Speculate = "auto",
+    drafter: BlockDrafter = None,
     force: Force = False,
 ) -> None:
     """Talk to a model. The answer streams to stdout; its thinking and its speed go to stderr."""
     from leyden.library import LLM, Sampling
-    from leyden.runtimes.fit import Demand
-    from leyden.runtimes.sizing import require_room
+    from leyden.runtimes.sizing import demand_for, require_room
 
     sampling = Sampling(temperature=temperature, seed=seed, max_tokens=max_tokens)
+    drafts = speculation(speculate)
     if not force:
-        demand = Demand(context=max_model_len, mtp=speculation(speculate) not in ("off", 0))
-        require_room(model, device, demand, ("--max-model-len", "--speculate"))
-    llm = LLM(model, device=device, threads=threads, max_model_len=max_model_len, speculate=speculation(speculate))
+        require_room(model, device, demand_for(max_model_len, drafts, drafter), ("--max-model-len", "--speculate"))
+    llm = LLM(model, device=device, threads=threads, max_model_len=max_model_len, speculate=drafts, drafter=drafter)
     if prompt is None:
         _converse(llm, sampling)
     else:

@@ -27,6 +27,12 @@ MaxModelLen = Annotated[
 Speculate = Annotated[
     str, typer.Option(metavar="auto|off|N", help="Draft tokens in a step. It never changes the answer.")
 ]
+BlockDrafter = Annotated[
+    str | None,
+    typer.Option(
+        "--drafter", metavar="NAME_OR_FOLDER", help="A DFlash or DSpark drafter for the model, such as lightning-dspark."
+    ),
+]
 
 
 def speculation(given: str) -> int | str:

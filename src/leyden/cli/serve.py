@@ -3,13 +3,14 @@
 import logging
 import os
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from leyden.cli import vllm_flags
-from leyden.cli.options import Device, Force, MaxModelLen, Model, Speculate, Threads, size_option, speculation
+from leyden.cli.options import BlockDrafter, Device, Force, MaxModelLen, Model, Speculate, Threads, size_option, speculation
 from leyden.keys import UNNAMED, checked_key, read_or_create_keys
 
 log = logging.getLogger(__name__)
@@ -47,6 +48,7 @@ def serve(
     device: Device = "auto",
     threads: Threads = None,
     speculate: Speculate = "auto",
+    drafter: BlockDrafter = None,
     kv_cache_dtype: Annotated[str, typer.Option(metavar="auto|float16|int8", help="auto is float16.")] = "auto",
     max_num_seqs: Annotated[
         int | None, typer.Option(min=1, help="Requests in a batch.", show_default="16, or on a GPU up to 256")
@@ -67,7 +69,7 @@ def serve(
         float | None, typer.Option(min=0.01, max=1, help="The share of a GPU's memory to use.", rich_help_panel=_VLLM)
     ] = None,
     speculative_config: Annotated[
-        str | None, typer.Option(metavar="JSON", help="Another spelling of --speculate.", rich_help_panel=_VLLM)
+        str | None, typer.Option(metavar="JSON", help="For --speculate and --drafter.", rich_help_panel=_VLLM)
     ] = None,
     hf_overrides: Annotated[
         str | None, typer.Option(metavar="JSON", help="Another spelling of --rope-scaling.", rich_help_panel=_VLLM)
@@ -87,15 +89,15 @@ def serve(
         raise typer.BadParameter("it needs the prefix cache.", param_hint="--cache-dir")
     if cache_dir_size is not None and not cache_dir:
         raise typer.BadParameter("it needs --cache-dir.", param_hint="--cache-dir-size")
-    if speculative_config and speculate != "auto":
-        raise typer.BadParameter("it contradicts --speculate.", param_hint="--speculative-config")
+    if speculative_config and (speculate != "auto" or drafter):
+        raise typer.BadParameter(f"it contradicts --{'drafter' if drafter else 'speculate'}.", param_hint="--speculative-config")
     if hf_overrides and rope_scaling:
         raise typer.BadParameter("it contradicts --rope-scaling.", param_hint="--hf-overrides")
     log_to_stderr()
     vllm_flags.log_passed_over(context)
     kv_cache_dtype = vllm_flags.kv_cache_dtype_of(kv_cache_dtype)
     if speculative_config:
-        speculate = vllm_flags.speculation_of(speculative_config)
+        speculate, drafter = vllm_flags.speculation_of(speculative_config)
     options = EngineOptions(
         device=device,
         threads=threads,
@@ -113,9 +115,8 @@ def serve(
     keys = _keys(api_key_file, api_key)
     with closing(EngineProcess()) as engine:
         # Only now, so that the two processes import their code side by side.
-        from leyden.engine.loading import find_model
-        from leyden.runtimes.fit import Demand
-        from leyden.runtimes.sizing import require_room
+        from leyden.engine.loading import find_drafter, find_model
+        from leyden.runtimes.sizing import demand_for, require_room
         from leyden.server import run
         from leyden.server.door.access import Access
         from leyden.server.door.listening import listen
@@ -123,8 +124,10 @@ def serve(
         access = Access.of(host, keys, allow_origin or ())
         with listen(host, port, access) as listener:
             if not force:
-                demand = Demand(context=max_model_len, narrow_kv=options.narrow_kv, mtp=options.drafts != 0)
+                demand = demand_for(max_model_len, options.speculate, drafter, options.narrow_kv)
                 flags = ("--max-model-len", "--speculate", "--kv-cache-dtype")
                 require_room(model, device, demand, flags, options.rope_scaling)
+            if drafter is not None and options.drafts != 0:
+                options = replace(options, drafter=find_drafter(drafter, model))
             name = served_model_name or model
             run.serve(listener, engine, find_model(model), name, options, max_queue, access, chat_template)

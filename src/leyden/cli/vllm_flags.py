@@ -97,8 +97,8 @@ def log_passed_over(context: typer.Context) -> None:
         log.info("Passed over, since Leyden has its own kernels and parsers: %s", " ".join(dict.fromkeys(flags)))
 
 
-def speculation_of(config: str) -> str:
-    """The value for --speculate. Drafts never change an answer, so another drafter can stand in for one."""
+def speculation_of(config: str) -> tuple[str, str | None]:
+    """The values for --speculate and --drafter. Drafts never change an answer, so another drafter can stand in for one."""
     settings = _value_of(config)
     drafts = settings.get("num_speculative_tokens", "auto") if isinstance(settings, dict) else None
     if drafts != "auto" and type(drafts) is not int:
@@ -106,9 +106,11 @@ def speculation_of(config: str) -> str:
         raise typer.BadParameter(f"it is not JSON such as {example}.", param_hint=_SPECULATIVE)
     method = str(settings.get("method") or ("draft_model" if "model" in settings else "mtp"))
     if method.endswith("mtp") or method in ("ngram", "suffix"):
-        return str(drafts)
+        return str(drafts), None
+    if method in ("dflash", "dspark") and isinstance(settings.get("model"), str):
+        return str(drafts), settings["model"]
     log.warning("Leyden has no %s drafter, so it drafts with the model's MTP or by look-up", method[:40])
-    return "auto"
+    return "auto", None
 
 
 def rope_scaling_of(scaling: str | None, overrides: str | None) -> dict[str, Any] | None:

@@ -6,8 +6,7 @@ from leyden.backends import machine
 from leyden.backends.cpu.dry_run import CpuDryRun
 from leyden.backends.gpu.backend import GpuBackend
 from leyden.backends.gpu.devices.base import Device
-from leyden.checkpoint.sizes import Sizes
-from leyden.checkpoint.weights import Weights
+from leyden.engine.checkpoints import Checkpoints
 from leyden.engine.types import EngineOptions
 from leyden.errors import DeviceMemoryError, LeydenError
 from leyden.models import gpu_memory, memory
@@ -39,14 +38,15 @@ def check_context(config: ModelConfig, length: int | None) -> None:
 
 
 def on_the_host(
-    config: ModelConfig, weights: Weights, layout: StateLayout, options: EngineOptions, with_predictor: bool
+    checkpoints: Checkpoints, layout: StateLayout, options: EngineOptions, with_predictor: bool
 ) -> Capacity:
     """The reference back end, which is there for checks, borrows the CPU's workspace."""
     step_tokens = options.step_tokens or min(memory.CPU_STEP_TOKENS, options.most_step_tokens or memory.CPU_STEP_TOKENS)
-    sizes = Sizes(weights.mapped_bytes, tensors=len(weights))
-    footprint = Footprint.of(config, sizes, CpuDryRun(options.narrow_kv), with_predictor=with_predictor)
+    config, drafter = checkpoints.config, checkpoints.drafter_config
+    dry_run = CpuDryRun(options.narrow_kv)
+    footprint = Footprint.of(config, checkpoints.sizes, dry_run, with_predictor=with_predictor, drafter=drafter)
     available = machine.memory_limit() - footprint.workspace_bytes(step_tokens) - footprint.grammar_bytes
-    left = memory.state_bytes(available, weights.used_bytes)
+    left = memory.state_bytes(available, checkpoints.used_bytes)
     budget, cache_bytes = memory.with_cache(left, options.cache_bytes, available)
     budget = options.state_bytes or budget
 
@@ -60,13 +60,16 @@ def on_the_host(
         step_tokens=step_tokens,
         state_bytes=max(budget, needed),
         cache_bytes=cache_bytes,
-        weights_fit=weights.used_bytes <= available,
+        weights_fit=checkpoints.used_bytes <= available,
     )
 
 
-def gpu_memory_for(config: ModelConfig, options: EngineOptions, with_predictor: bool) -> gpu_memory.GpuMemory:
+def gpu_memory_for(checkpoints: Checkpoints, options: EngineOptions, with_predictor: bool) -> gpu_memory.GpuMemory:
     streams = options.max_num_seqs or gpu_memory.DEFAULT_STREAMS
-    return gpu_memory.GpuMemory(config, streams, narrow_kv=options.narrow_kv, with_predictor=with_predictor)
+    return gpu_memory.GpuMemory(
+        checkpoints.config, streams, narrow_kv=options.narrow_kv, with_predictor=with_predictor,
+        drafter=checkpoints.drafter_config,
+    )  # fmt: skip
 
 
 def more_share(options: EngineOptions) -> str:
@@ -84,10 +87,11 @@ def usable_bytes(device: Device, options: EngineOptions, free_before_loading: in
 
 
 def on_a_gpu(
-    config: ModelConfig, ops: GpuBackend, options: EngineOptions, with_predictor: bool, free_before_loading: int | None
-) -> Capacity:
+    checkpoints: Checkpoints, ops: GpuBackend, options: EngineOptions, with_predictor: bool,
+    free_before_loading: int | None,
+) -> Capacity:  # fmt: skip
     """With the weights already there. Takes the workspace. The cache is bounded by the host, to which it spills."""
-    sizing = gpu_memory_for(config, options, with_predictor)
+    sizing = gpu_memory_for(checkpoints, options, with_predictor)
     free = usable_bytes(ops.device, options, free_before_loading)
     pools = sizing.pools(free, options.max_model_len, options.step_tokens)
     if pools and options.most_step_tokens and pools.step_tokens > options.most_step_tokens:

@@ -61,9 +61,10 @@ class Engine:
         self._options = options
         self._defaults = GenerationDefaults.read(folder)
         self.loaded = LoadedModel(folder, options, ops)
-        self._watch: WeightsWatch | None = WeightsWatch(self.loaded.weights)
+        self._watch: WeightsWatch | None = WeightsWatch(self.loaded.checkpoints)
         self.info = self.loaded.info
-        self.drafters = default_drafters(has_predictor=self.loaded.predictor is not None)
+        block = self.loaded.checkpoints.drafter_config
+        self.drafters = default_drafters(self.loaded.predictor is not None, block.trained_drafts if block else None)
         self.failure: str | None = None  # why it answers nothing more
         self._grammars = Grammars(TokenizerSource(folder), self.info.vocab_size)
         self._fingerprint = self.loaded.fingerprint() if options.cache_dir else ""
@@ -301,7 +302,7 @@ class Engine:
             log.warning("%s, and has been loaded again. No more state will be saved to disk.", message)
             self.loaded = reloaded
             self._start_afresh()
-            self._watch = WeightsWatch(reloaded.weights)  # last, so that an interrupt before it leads here again
+            self._watch = WeightsWatch(reloaded.checkpoints)  # last, so that an interrupt before it leads here again
         else:
             self.failure = f"{message}; start Leyden again once the file is complete."
             log.error(self.failure)
@@ -309,7 +310,7 @@ class Engine:
 
     def _load_again(self) -> LoadedModel | None:
         """For files that may be just as they were, as when a backup has put their times back. Never another model."""
-        if not self.loaded.weights.watch.all_at_their_paths():
+        if not all(weights.watch.all_at_their_paths() for weights in self.loaded.checkpoints):
             return None
         try:
             reloaded = LoadedModel(self._folder, self._options, self.loaded.ops)

@@ -5,19 +5,22 @@ import platform
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from leyden.backends import machine
 from leyden.backends.base import ARITHMETIC_VERSION, Backend, Batch, StateStore, Tensor
 from leyden.backends.gpu.backend import GpuBackend
-from leyden.checkpoint.weights import Weights, read_config
+from leyden.checkpoint.weights import read_config
 from leyden.engine import capacity
+from leyden.engine.checkpoints import Checkpoints
 from leyden.engine.device_choice import choose_backend
-from leyden.engine.types import CPU, EngineInfo, EngineOptions
+from leyden.engine.types import CPU, DraftModelKind, EngineInfo, EngineOptions
 from leyden.errors import LeydenError
 from leyden.hub.locate import Reference
-from leyden.models import architecture, with_rope_scaling
-from leyden.models.base import ModelState
+from leyden.models import architecture
+from leyden.models.base import DraftModel, ModelState, tapped_pass
+from leyden.models.drafters.block_config import BlockDrafterConfig
 
 MAX_THREADS = 1024
 
@@ -26,6 +29,13 @@ def find_model(model: str | Path) -> Path:
     """The folder or GGUF of a model that the engine can run. A hub name is downloaded once its config is accepted."""
     reference = Reference.of(model)
     architecture(read_config(reference.path) if reference.path else reference.config)
+    return reference.fetch()
+
+
+def find_drafter(drafter: str | Path, model: str | Path) -> Path:
+    """The folder of a block drafter. Nothing is downloaded unless it suits the model."""
+    reference = Reference.of(drafter)
+    BlockDrafterConfig.parse(reference.drafter_config, architecture(Reference.of(model).config))
     return reference.fetch()
 
 
@@ -38,50 +48,60 @@ def thread_count(asked: int | None) -> int:
 
 @dataclass(frozen=True)
 class WholePass:
-    """Through every block. It gives the hidden rows for the head, and then the outputs of the blocks in `taps`."""
+    """Through every block. It gives the hidden rows for the head, and then the outputs of the blocks that are tapped."""
 
     loaded: "weakref.ref[LoadedModel]"  # whose back end keeps the passes that it has recorded
-    taps: tuple[int, ...] = ()
 
     def __call__(self, tokens: Sequence[int], batch: Batch) -> list[Tensor]:
         loaded = self.loaded()
         assert loaded
-        model = loaded.model
-        tapped = {}
-        x = model.embed(tokens)
-        for index in range(len(model.block_kinds)):
-            x = model.run_block(index, x, loaded.state, batch)
-            if index in self.taps:
-                tapped[index] = x
-        return [model.final_norm(x), *(tapped[index] for index in self.taps)]
+        return tapped_pass(loaded.model, loaded.taps, tokens, loaded.state, batch)
+
+
+@dataclass(frozen=True)
+class BlockPass:
+    """Through the block drafter's layers."""
+
+    loaded: "weakref.ref[LoadedModel]"
+
+    def __call__(self, tokens: Sequence[int], batch: Batch) -> list[Tensor]:
+        loaded = self.loaded()
+        assert loaded
+        assert loaded.block_drafter
+        return [loaded.block_drafter.forward(tokens, loaded.state, batch)]
 
 
 class LoadedModel:
     def __init__(self, folder: Path, options: EngineOptions, ops: Backend | None = None) -> None:
         threads = thread_count(options.threads)
-        self.weights = Weights(folder)
+        self.checkpoints = checkpoints = Checkpoints(folder, options)
+        self.weights = checkpoints.weights
         self._rope_scaling = options.rope_scaling
-        config = architecture(with_rope_scaling(self.weights.config(), options.rope_scaling))
+        config = checkpoints.config
         capacity.check_context(config, options.max_model_len)
-        self.ops, why_cpu = (ops, None) if ops else choose_backend(config, self.weights, options, threads)
+        self.ops, why_cpu = (ops, None) if ops else choose_backend(checkpoints, options, threads)
         bounded_gpu = self.ops.device if isinstance(self.ops, GpuBackend) and options.gpu_share else None
         free_before_loading = bounded_gpu.free_bytes() if bounded_gpu else None
-        if not isinstance(self.ops, GpuBackend) and self.weights.mapped_bytes < machine.memory_limit():
-            self.weights.prefer_huge_pages()
-        self.model = config.build(self.weights, self.ops)
-        self.predictor = self.model.load_predictor() if options.drafts != 0 else None
+        if not isinstance(self.ops, GpuBackend) and checkpoints.sizes.weights < machine.memory_limit():
+            for weights in checkpoints:
+                weights.prefer_huge_pages()
+        self.model, self.predictor, self.block_drafter = checkpoints.build(self.ops)
+        self.taps = self.block_drafter.config.taps if self.block_drafter else ()
 
         layout = self.model.layout
         with_predictor = self.predictor is not None
         self.warming: Iterator[bool]
         if isinstance(self.ops, GpuBackend):
             self.model.embed([0])  # which loads the embeddings, the last of the weights
-            self.capacity = capacity.on_a_gpu(config, self.ops, options, with_predictor, free_before_loading)
+            self.capacity = capacity.on_a_gpu(checkpoints, self.ops, options, with_predictor, free_before_loading)
             self.warming = self.ops.rehearse(self.whole_pass(), tentative=options.drafts != 0)
+            if self.block_drafter:
+                self.warming = chain(self.warming, self.ops.rehearse(self.block_pass(), tentative=False, prompts=False))
             device = self.ops.device.model
         else:
-            self.capacity = capacity.on_the_host(config, self.weights, layout, options, with_predictor)
-            self.warming = machine.on_each_node_in_turn(self.weights.touch() if self.capacity.weights_fit else iter(()))
+            self.capacity = capacity.on_the_host(checkpoints, layout, options, with_predictor)
+            touched = chain.from_iterable(weights.touch() for weights in checkpoints if self.capacity.weights_fit)
+            self.warming = machine.on_each_node_in_turn(touched)
             device = CPU
         self.state = ModelState(
             pages=self._store(layout.page_parts, self.capacity.page_frames),
@@ -109,15 +129,23 @@ class LoadedModel:
         arithmetic = f"{self.ops.name} {platform.machine()} {ARITHMETIC_VERSION}"
         layout = self.model.layout
         scaling = f" {json.dumps(self._rope_scaling, sort_keys=True)}" if self._rope_scaling else ""
-        return f"{self.weights.fingerprint()} {arithmetic} {layout.page_bytes} {layout.slot_bytes}{scaling}"
+        weights = " ".join(weights.fingerprint() for weights in self.checkpoints)
+        return f"{weights} {arithmetic} {layout.page_bytes} {layout.slot_bytes}{scaling}"
 
-    def whole_pass(self, taps: Sequence[int] = ()) -> WholePass:
-        return WholePass(weakref.ref(self), tuple(taps))
+    @property
+    def draft_models(self) -> dict[DraftModelKind, DraftModel]:
+        models: dict[DraftModelKind, DraftModel | None] = {"mtp": self.predictor, "block": self.block_drafter}
+        return {kind: model for kind, model in models.items() if model}
+
+    def whole_pass(self) -> WholePass:
+        return WholePass(weakref.ref(self))
+
+    def block_pass(self) -> BlockPass:
+        return BlockPass(weakref.ref(self))
 
     def forward(self, tokens: Sequence[int], batch: Batch) -> Tensor:
         """Advances the batch's sequences, and gives the hidden rows that the head reads."""
-        (hidden,) = self.ops.queued(self.whole_pass(), tokens, batch)
-        return hidden
+        return self.ops.queued(self.whole_pass(), tokens, batch)[0]
 
     def logits(self, hidden: Tensor, rows: Sequence[int]) -> Tensor:
         return self.model.logits(self.ops.take(hidden, rows))

@@ -9,10 +9,10 @@ from typing import Self, TypeAlias
 
 import numpy as np
 
-from leyden.backends.base import Segment, Tensor
+from leyden.backends.base import Segment
 from leyden.backends.sampling import Ints, Ragged, SamplingBatch
 from leyden.cache.disk import Restore, Save
-from leyden.engine.types import Logprobs
+from leyden.engine.types import DraftModelKind, Logprobs
 
 NONE = -1  # in an array of token ids or of counts
 Transfer: TypeAlias = Save | Restore
@@ -74,7 +74,6 @@ class Forward:
     draws: Draws | None = None
     targets: Ints | None = None  # for each row: NONE, or the token whose logprob is wanted there
     alternatives: Ints | None = None  # for each segment: NONE for no logprobs, or how many of the likeliest to give
-    taps: Sequence[int] = ()  # the blocks whose outputs are wanted
     # With a key, the step may pause. It goes on when it is planned again, with all of its segments or only some.
     pause_key: int | None = None
     # Each segment is one token of a reply and has a page for the next, which is likely to be the next step.
@@ -83,8 +82,9 @@ class Forward:
 
 @dataclass(frozen=True)
 class Drafting:
-    """Guesses by the model's own predictor. A segment's count is the number of guesses that are wanted."""
+    """Guesses by a draft model. A segment's count is the number of guesses that are wanted."""
 
+    model: DraftModelKind
     last_tokens: Ints  # for each segment: the one at its position, which is not yet computed
     segments: Segments
     settings: SamplingBatch  # a row for each guess, segment by segment
@@ -95,7 +95,7 @@ class Drafting:
 class Upkeep:
     """What is done to state before anything is computed, in this order."""
 
-    catch_up: Sequence[int] = ()  # sequences whose state is about to be kept, and so must include the predictor's
+    catch_up: Sequence[int] = ()  # sequences whose state is about to be kept, and so must include the drafters'
     ended: Sequence[int] = ()  # sequences that have given up their state
     page_moves: Sequence[tuple[int, int]] = ()  # as `Blocks` notes them
     slot_moves: Sequence[tuple[int, int]] = ()
@@ -121,6 +121,5 @@ class SegmentResult:
 class Result:
     seconds: float = 0.0  # that the work took, without the upkeep
     segments: Mapping[int, SegmentResult] | None = None  # by sequence; None if the step paused, or had no work
-    taps: Mapping[int, Tensor] = field(default_factory=dict)  # by block
     saved: Mapping[Save, bool] = field(default_factory=dict)  # those that have ended, and whether they ended well
     restored: Mapping[Restore, int] = field(default_factory=dict)  # and where the state now stands

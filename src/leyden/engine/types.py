@@ -18,6 +18,7 @@ MAX_TOP_LOGPROBS = 20
 MAX_DRAFTS = 64
 CPU = "CPU"
 Finish: TypeAlias = Literal["stop", "length"]
+DraftModelKind: TypeAlias = Literal["mtp", "block"]
 _LIMITS = {  # (whole, least, most)
     "temperature": (False, 0, 100),
     "top_p": (False, 0, 1),
@@ -160,6 +161,7 @@ class EngineOptions:
     cache_dir: Path | None = None
     cache_dir_bytes: int = 16 << 30
     speculate: int | str = "auto"  # "off", or the drafts in every step
+    drafter: Path | None = None  # the folder of a block drafter
 
     def __post_init__(self) -> None:
         if self.speculate not in ("auto", "off", *range(MAX_DRAFTS + 1)):
@@ -176,6 +178,16 @@ class EngineOptions:
         if self.speculate == "auto":
             return None
         return 0 if self.speculate == "off" else int(self.speculate)
+
+    @property
+    def block_drafter(self) -> Path | None:
+        """If it is to be loaded."""
+        return None if self.drafts == 0 else self.drafter
+
+    @property
+    def wants_mtp(self) -> bool:
+        """A fixed number of drafts all come from the block drafter, if there is one."""
+        return self.drafts is None or (self.drafts > 0 and not self.drafter)
 
 
 @dataclass

@@ -155,6 +155,12 @@ class Reference:
         assert config
         return config
 
+    @property
+    def drafter_config(self) -> Config:
+        if self.gguf:
+            raise CheckpointError(f"{self.name} is a GGUF; a drafter must be a folder or a repository of safetensors.")
+        return self.config
+
     def outline(self) -> tuple[Config | None, Sizes]:
         """As `described`, but it says nothing where the hub is out of reach."""
         try:

@@ -5,6 +5,7 @@ from typing import Any
 from leyden.checkpoint.config import Config
 from leyden.errors import LeydenError
 from leyden.models.config import ModelConfig
+from leyden.models.drafters.block_config import refuse_as_a_model
 from leyden.models.layers.attention import AttentionConfig
 from leyden.models.layers.rotary import with_scaling
 from leyden.models.llama import LlamaConfig
@@ -28,6 +29,7 @@ _SERVED_BY_OTHER_RUNTIMES: dict[str, type[ModelConfig]] = {"mistral": LlamaConfi
 
 def architecture(config: Config) -> ModelConfig:
     """The typed config of a model that Leyden's engine runs. Any other is refused."""
+    refuse_as_a_model(config)
     family = _FAMILIES.get(str(config.get("model_type")))
     if family is None:
         raise config.refuse("model_type", f"an architecture that Leyden does not run ({', '.join(_FAMILIES)})")

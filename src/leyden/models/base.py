@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeAlias
 
 from leyden.backends.base import Batch, StateStore, Tensor
+from leyden.checkpoint.formats import Weight
 
 
 @dataclass
@@ -19,7 +20,10 @@ class StateLayout:
         return len(self.page_parts) - 1
 
     def declare_recurrent(self, floats: int) -> int:
-        self.slot_parts.append(4 * floats)
+        return self.declare_in_slot(4 * floats)
+
+    def declare_in_slot(self, size: int) -> int:
+        self.slot_parts.append(size)
         return len(self.slot_parts) - 1
 
     @property
@@ -37,11 +41,15 @@ class ModelState:
     slots: StateStore
 
 
-class Predictor(Protocol):
-    """A small model beside the main one. From a token and the hidden row before it, it guesses the token's own."""
+class DraftModel(Protocol):
+    """A small model beside the main one. Its state is in the same layout, and so is cached and saved with it."""
 
     def remember(self, tokens: Sequence[int], hidden: Tensor, state: ModelState, batch: Batch) -> None:
-        """Takes in tokens that the main model has computed, with their hidden rows."""
+        """Takes in tokens that the main model has computed, with the rows of that model which it reads."""
+
+
+class Predictor(DraftModel, Protocol):
+    """It reads the rows that the head does. From a token and the row before it, it guesses the token's own."""
 
     def forward(self, tokens: Sequence[int], before: Tensor | None, state: ModelState, batch: Batch) -> Tensor:
         """For one token a sequence. Without `before`, it goes on from the main model's last row."""
@@ -59,6 +67,8 @@ class Model(Protocol):
     vocab_size: int
     max_context: int
     layout: StateLayout
+    embeddings: Weight
+    head_weight: Weight
     block_kinds: Sequence[BlockKind]  # blocks of one kind take about the same time
 
     def forward(self, tokens: Sequence[int], state: ModelState, batch: Batch) -> Tensor:
@@ -75,3 +85,16 @@ class Model(Protocol):
 
     def load_predictor(self) -> Predictor | None:
         """The checkpoint's multi-token predictor, whose state this adds to the layout."""
+
+
+def tapped_pass(
+    model: Model, taps: Sequence[int], tokens: Sequence[int], state: ModelState, batch: Batch
+) -> list[Tensor]:
+    """What `forward` gives, and then the residual stream after each of the blocks in `taps`."""
+    tapped = {}
+    x = model.embed(tokens)
+    for index in range(len(model.block_kinds)):
+        x = model.run_block(index, x, state, batch)
+        if index in taps:
+            tapped[index] = x
+    return [model.final_norm(x), *(tapped[index] for index in taps)]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 from leyden.backends.base import Backend
 from leyden.checkpoint.config import Config
@@ -15,6 +15,8 @@ MAX_LAYERS = 4096
 
 @dataclass(frozen=True)
 class ModelConfig(ABC):
+    blocks_a_layer: ClassVar[int] = 2  # as the publisher counts layers
+
     vocab_size: int
     hidden_size: int
     max_context: int

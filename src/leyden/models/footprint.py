@@ -8,8 +8,10 @@ from typing import Self
 from leyden.backends.base import Batch, Tensor
 from leyden.backends.workspace import DryRun, StandInWeights, TracedModel, Workspace
 from leyden.checkpoint.sizes import Sizes
-from leyden.models.base import ModelState, StateLayout
+from leyden.models.base import ModelState, StateLayout, tapped_pass
 from leyden.models.config import ModelConfig
+from leyden.models.drafters.block import BlockDrafter
+from leyden.models.drafters.block_config import BlockDrafterConfig
 from leyden.models.layers.attention import AttentionConfig
 from leyden.models.layers.base import RecurrentConfig
 
@@ -53,31 +55,39 @@ class StateShape:
 class Footprint:
     """What a model takes in Leyden's own engine. The engine's budget and `leyden fit` both come from here."""
 
-    layout: StateLayout  # of all state, the predictor's too
-    layout_without_predictor: StateLayout
+    layout: StateLayout  # of all state, the drafters' too
+    layout_without_drafters: StateLayout
     workspace: Workspace
     idle_bytes: int
     # Room for the peak while the tokenizers are parsed, which is over before the first step; and then for grammars.
     grammar_bytes: int
 
     @classmethod
-    def of(cls, config: ModelConfig, sizes: Sizes, dry_run: DryRun, *, with_predictor: bool) -> Self:
+    def of(
+        cls, config: ModelConfig, sizes: Sizes, dry_run: DryRun, *, with_predictor: bool,
+        drafter: BlockDrafterConfig | None = None,
+    ) -> Self:  # fmt: skip
         """Builds the model over stand-in weights, and lets the back end watch it compute."""
         ops = dry_run.ops
         model = config.build(StandInWeights(), ops)
-        layout_without_predictor = deepcopy(model.layout)
+        layout_without_drafters = deepcopy(model.layout)
         predictor = model.load_predictor() if with_predictor else None
+        block_drafter = BlockDrafter(drafter, StandInWeights(), model, ops) if drafter else None
 
         state = ModelState(ops.store(1, model.layout.page_parts), ops.store(1, model.layout.slot_parts))
 
-        def forward(tokens: Sequence[int], batch: Batch) -> Tensor:
-            return model.forward(tokens, state, batch)
+        def forward(tokens: Sequence[int], batch: Batch) -> list[Tensor]:
+            return tapped_pass(model, drafter.taps if drafter else (), tokens, state, batch)
 
-        def remember(tokens: Sequence[int], hidden: Tensor, batch: Batch) -> None:
-            assert predictor
-            predictor.remember(tokens, hidden, state, batch)
+        def remember(tokens: Sequence[int], outputs: list[Tensor], batch: Batch) -> None:
+            if block_drafter:
+                joined = ops.join(*outputs[1:])
+                del outputs[1:]
+                block_drafter.remember(tokens, joined, state, batch)
+            if predictor:
+                predictor.remember(tokens, outputs[0], state, batch)
 
-        workspace = dry_run.trace(TracedModel(forward, remember if predictor else None, model.logits))
+        workspace = dry_run.trace(TracedModel(forward, remember if predictor or drafter else None, model.logits))
         idle_bytes = (
             _PROCESS_BYTES
             + _TOKENIZER_BYTES_PER_ID * config.vocab_size
@@ -85,7 +95,7 @@ class Footprint:
             + sizes.weights // _BYTES_PER_PAGE_TABLE_BYTE
         )
         grammar_bytes = _TOKENIZER_PEAK_BYTES_PER_ID * config.vocab_size
-        return cls(model.layout, layout_without_predictor, workspace, idle_bytes, grammar_bytes)
+        return cls(model.layout, layout_without_drafters, workspace, idle_bytes, grammar_bytes)
 
     def workspace_bytes(self, step_tokens: int) -> int:
         """All that Leyden's processes take besides weights, state and grammars, with steps of up to that size."""

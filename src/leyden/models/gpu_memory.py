@@ -9,6 +9,7 @@ from leyden.backends.gpu.layout import blocks_of
 from leyden.backends.gpu.store import frame_bytes
 from leyden.checkpoint.sizes import Sizes
 from leyden.models.config import ModelConfig
+from leyden.models.drafters.block_config import BlockDrafterConfig
 from leyden.models.footprint import Footprint
 
 DEFAULT_STREAMS = 256
@@ -36,11 +37,14 @@ class GpuPools:
 
 
 class GpuMemory:
-    def __init__(self, config: ModelConfig, streams: int, *, narrow_kv: bool, with_predictor: bool) -> None:
+    def __init__(
+        self, config: ModelConfig, streams: int, *, narrow_kv: bool, with_predictor: bool,
+        drafter: BlockDrafterConfig | None = None,
+    ) -> None:  # fmt: skip
         self._max_context = config.max_context
         self._streams = streams
         dry_run = GpuDryRun(min(bucket_of(_ROWS_A_STREAM * max(streams, _WANTED_STREAMS)), MOST_GRAPH_ROWS), narrow_kv)
-        self.footprint = Footprint.of(config, Sizes(0), dry_run, with_predictor=with_predictor)
+        self.footprint = Footprint.of(config, Sizes(0), dry_run, with_predictor=with_predictor, drafter=drafter)
         assert isinstance(self.footprint.workspace, GpuWorkspace)
         self._workspace = self.footprint.workspace
         self._page_bytes = frame_bytes(self.footprint.layout.page_parts)

@@ -226,6 +226,8 @@ def _parse_mtp(config: Config) -> MtpConfig | UnusableMtp:
 
 @dataclass(frozen=True)
 class NemotronHConfig(ModelConfig):
+    blocks_a_layer = 1
+
     blocks: tuple[MixerConfig, ...]
     mtp: MtpConfig | UnusableMtp
 

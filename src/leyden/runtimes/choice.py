@@ -9,6 +9,7 @@ from leyden.backends import machine
 from leyden.errors import LeydenError
 from leyden.hub.locate import Reference
 from leyden.hub.manifest import HubError
+from leyden.models.drafters.block_config import refuse_as_a_model
 from leyden.runtimes import devices
 from leyden.runtimes.devices import Device
 from leyden.runtimes.fit import LEAST_CONTEXT, shortage, with_remedies
@@ -154,8 +155,11 @@ def _advice(too_large: Choice, options: HostingOptions) -> list[str]:
 
 
 def choose(options: HostingOptions) -> Choice:
+    model = Reference.of(options.model)
+    if not model.gguf and (config := model.outline()[0]):
+        refuse_as_a_model(config)
     try:
-        return _choose(Reference.of(options.model), options)
+        return _choose(model, options)
     except NoRoomError as error:
         advice = _advice(error.choice, options)
         raise NoRoomError(with_remedies(str(error), advice), error.choice, advice) from None

@@ -10,6 +10,7 @@ from leyden.checkpoint.sizes import Sizes
 from leyden.errors import CheckpointError, LeydenError
 from leyden.models import architecture_for_sizing, gpu_memory, memory
 from leyden.models.config import ModelConfig
+from leyden.models.drafters.block_config import BlockDrafterConfig
 from leyden.models.footprint import Footprint, StateShape
 from leyden.runtimes.devices import Device
 
@@ -30,6 +31,7 @@ class Demand:
     narrow_state: bool = False
     mtp: bool = True  # if the files have one
     draft_bytes: int | None = 0  # of a separate drafter's weights; None if unknown
+    drafter: Config | None = None  # its config, if Leyden's engine is to run it
     devices: int = 1  # that share the model
     copies: int = 1  # of the server, on one device
     reserve_bytes: int = 0  # of each device, which the sums must leave free
@@ -68,7 +70,7 @@ class _Needs:
 
     kv: int | None = None
     recurrent: int | None = None
-    mtp_state: int = 0
+    draft_state: int = 0
     workspace: int | None = None
     grammar: int = 0
 
@@ -86,16 +88,19 @@ class _LeydenSizer:
         self.max_context = config.max_context
         self._streams = demand.concurrency
         dry_run = CpuDryRun(demand.narrow_kv)
-        self._footprint = Footprint.of(config, sizes, dry_run, with_predictor=_uses_mtp(sizes, demand))
+        mapped = replace(sizes, weights=sizes.weights + (demand.draft_bytes or 0))
+        self._footprint = Footprint.of(
+            config, mapped, dry_run, with_predictor=_uses_mtp(sizes, demand), drafter=_block_drafter(config, demand)
+        )
 
     def needs(self, context: int) -> _Needs:
         footprint, streams = self._footprint, self._streams
-        main = footprint.layout_without_predictor
-        mtp_state = memory.sequence_bytes(footprint.layout, context) - memory.sequence_bytes(main, context)
+        main = footprint.layout_without_drafters
+        draft_state = memory.sequence_bytes(footprint.layout, context) - memory.sequence_bytes(main, context)
         return _Needs(
             kv=streams * memory.kv_bytes(main, context),
             recurrent=streams * main.slot_bytes,
-            mtp_state=streams * mtp_state,
+            draft_state=streams * draft_state,
             workspace=footprint.workspace_bytes(step_tokens=min(streams * context, memory.CPU_STEP_TOKENS)),
             grammar=footprint.grammar_bytes,
         )
@@ -109,22 +114,24 @@ class _LeydenGpuSizer:
         self._streams = demand.concurrency
         with_predictor = _uses_mtp(sizes, demand)
         self._memory = gpu_memory.GpuMemory(
-            config, demand.concurrency, narrow_kv=demand.narrow_kv, with_predictor=with_predictor
-        )
-        weights = sizes.weights - (0 if with_predictor else sizes.drafter)
+            config, demand.concurrency, narrow_kv=demand.narrow_kv, with_predictor=with_predictor,
+            drafter=_block_drafter(config, demand),
+        )  # fmt: skip
+        weights = sizes.weights - (0 if with_predictor else sizes.drafter) + (demand.draft_bytes or 0)
         self._overhead = gpu_memory.DRIVER_BYTES + weights // _WEIGHT_BYTES_PER_TILING_BYTE
         self._free = device.memory_bytes - weights - self._overhead
 
     def needs(self, context: int) -> _Needs:
         footprint, streams = self._memory.footprint, self._streams
         state = self._memory.state_bytes(streams * gpu_memory.pages_for(context), streams)
-        main = footprint.layout_without_predictor
+        main = footprint.layout_without_drafters
         kv = streams * memory.kv_bytes(main, context)
         recurrent = (streams + 1) * main.slot_bytes
-        mtp_state = streams * memory.kv_bytes(footprint.layout, context) - kv
-        padding = state - kv - recurrent - mtp_state
+        draft_state = streams * memory.kv_bytes(footprint.layout, context) - kv
+        draft_state += (streams + 1) * (footprint.layout.slot_bytes - main.slot_bytes)
+        padding = state - kv - recurrent - draft_state
         step_tokens = self._memory.step_tokens(self._free, state)
-        return _Needs(kv, recurrent, mtp_state, self._memory.workspace_bytes(step_tokens) + self._overhead + padding)
+        return _Needs(kv, recurrent, draft_state, self._memory.workspace_bytes(step_tokens) + self._overhead + padding)
 
 
 class _OtherRuntimeSizer:
@@ -145,12 +152,16 @@ class _OtherRuntimeSizer:
         return _Needs(
             kv=shape.kv_layers * layer_kv,
             recurrent=demand.concurrency * (2 * shape.conv_values + state_value_bytes * shape.state_values),
-            mtp_state=self._mtp_layers * layer_kv,
+            draft_state=self._mtp_layers * layer_kv,
         )
 
 
 def _uses_mtp(sizes: Sizes, demand: Demand) -> bool:
     return demand.mtp and sizes.drafter > 0
+
+
+def _block_drafter(config: ModelConfig, demand: Demand) -> BlockDrafterConfig | None:
+    return BlockDrafterConfig.parse(demand.drafter, config) if demand.drafter else None
 
 
 def _sizer(config: Config | None, sizes: Sizes, device: Device, demand: Demand) -> _Sizer | None:
@@ -173,7 +184,7 @@ def _unknowns(needs: _Needs, demand: Demand) -> list[str]:
         unknown.append("the state of sequences, since there is no config of a known architecture")
     if demand.draft_bytes is None:
         unknown.append("the drafter's state and weights")
-    elif demand.draft_bytes:
+    elif demand.draft_bytes and not demand.drafter:
         unknown.append("the drafter's state")
     if demand.runtime != "leyden":
         unknown.append(f"{demand.runtime}'s workspace, the states that its cache keeps, and its peak while it starts")
@@ -182,13 +193,14 @@ def _unknowns(needs: _Needs, demand: Demand) -> list[str]:
 
 def _add_up(needs: _Needs, context: int | None, sizes: Sizes, device: Device, demand: Demand) -> Fit:
     drafter = demand.draft_bytes
-    if needs.mtp_state:
-        drafter = (drafter or 0) + needs.mtp_state
-    private = sum(part or 0 for part in (needs.kv, needs.recurrent, drafter, needs.workspace))
+    if needs.draft_state:
+        drafter = (drafter or 0) + needs.draft_state
+    private = sum(part or 0 for part in (needs.kv, needs.recurrent, needs.draft_state, needs.workspace))
     unused_weights = 0 if _uses_mtp(sizes, demand) else sizes.drafter
     copies_of_weights = 1 if demand.runtime == "leyden" else demand.copies  # Leyden's copies map the same files
     on_host = sum(sizes.experts[: demand.cpu_blocks])
-    total = (sizes.weights - unused_weights - on_host) * copies_of_weights + (private + needs.grammar) * demand.copies
+    weights = sizes.weights - unused_weights - on_host + (demand.draft_bytes or 0)
+    total = weights * copies_of_weights + (private + needs.grammar) * demand.copies
     reserve = demand.reserve_bytes * demand.devices * demand.copies
     room = device.memory_bytes * demand.devices
     return Fit(

@@ -145,14 +145,16 @@ def _demand(
     # A runtime whose streams do not share a context queues what it has no room for.
     streams = (number(spec.concurrency) or 1) if spec.context_is_shared or options.all_streams_full else 1
     context = number(spec.context)
+    own_drafter = draft.outline()[0] if draft and recipe.runtime == "leyden" else None
     return Demand(
         runtime=recipe.runtime,
         context=context // streams if context and spec.context_is_shared else context,
         concurrency=streams,
         narrow_kv=bool({"fp8", "fp8_e4m3", "int8", "q8_0"} & values),
         narrow_state="float16" in values,
-        mtp=speculate in ("mtp", "auto"),
+        mtp=speculate in ("mtp", "auto") or own_drafter is not None,
         draft_bytes=_draft_bytes(draft),
+        drafter=own_drafter,
         devices=number(spec.tensor_parallel) or 1,
         copies=options.replicas if device.unified else 1,
         reserve_bytes=_reserve_bytes(recipe, device, flags),

@@ -11,9 +11,20 @@ from leyden.checkpoint.sizes import Sizes
 from leyden.errors import LeydenError
 from leyden.hub.locate import Reference
 from leyden.models import architecture, with_rope_scaling
+from leyden.models.drafters.block_config import BlockDrafterConfig
 from leyden.runtimes import devices
 from leyden.runtimes.devices import Device
 from leyden.runtimes.fit import LEAST_CONTEXT, Demand, fit, shortage, with_remedies
+
+
+def demand_for(context: int | None, speculate: int | str, drafter: str | None, narrow_kv: bool = False) -> Demand:
+    """Of the engine's own options."""
+    demand = Demand(context=context, narrow_kv=narrow_kv, mtp=speculate not in ("off", 0))
+    if drafter is None or not demand.mtp:
+        return demand
+    reference = Reference.of(drafter)
+    config, (_, sizes) = reference.drafter_config, reference.described
+    return replace(demand, mtp=speculate == "auto", drafter=config, draft_bytes=sizes.weights)
 
 
 def require_room(
@@ -27,7 +38,9 @@ def require_room(
     presence.require(device)
     reference = Reference.of(model)
     config, (_, sizes) = with_rope_scaling(reference.config, rope_scaling), reference.described
-    architecture(config)  # refuses a model that the engine does not run
+    target = architecture(config)  # refuses a model that the engine does not run
+    if demand.drafter:
+        BlockDrafterConfig.parse(demand.drafter, target)  # and a drafter that does not suit it
     if device.startswith("cuda:"):  # the driver's numbers need not be CUDA's, so that is left to the engine
         return
     gpu = devices.local_gpu() if device in ("auto", "cuda") and not presence.why_no_gpu() else None
@@ -46,7 +59,7 @@ def require_fit(
     context = max(found.largest_context or 0, LEAST_CONTEXT)
     changes = {
         f"--max-model-len {context}": replace(demand, context=min(context, found.context or context)),
-        "--speculate off": replace(demand, mtp=False),
+        "--speculate off": replace(demand, mtp=False, drafter=None, draft_bytes=0),
         "--kv-cache-dtype int8": replace(demand, narrow_kv=True),
     }
     offered = [words for words in changes if words.split()[0] in flags]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TypeAlias
 
+from leyden.backends.base import AttentionMask
 from leyden.backends.gpu.backend import GpuBackend
 from leyden.backends.gpu.devices.base import Device
 from leyden.backends.gpu.layout import SPAN_TOKENS, SPANS_A_DOUBLING
@@ -45,6 +46,8 @@ SHORT: dict[str, Check] = {
     "rope": _of_ops(sequence_checks.rope),
     "attention": partial(_attention, narrow_kv=False),
     "attention, int8": partial(_attention, narrow_kv=True),
+    "attention within a block": _of_ops(sequence_checks.block_attention, AttentionMask(causal=False), kv_heads=1),
+    "attention in a window": _of_ops(sequence_checks.block_attention, AttentionMask(window=50)),
     "sample": _of_ops(row_checks.sample),
     "logprobs": _of_ops(row_checks.logprobs),
     "steps": partial(_steps, shape=shapes.SMALL_LIGHTNING, prompt_tokens=18, streams=3),
@@ -68,6 +71,8 @@ FULL_SIZE: dict[str, Check] = {
     "Lightning's attention": partial(_attention, narrow_kv=False, heads=32, head_dim=128, context=_FIRST_DOUBLING),
     "Lightning's attention, int8": partial(_attention, narrow_kv=True, heads=32, head_dim=128),
     "Qwen's attention": partial(_attention, narrow_kv=False, heads=16, head_dim=256, context=_FIRST_DOUBLING + 1024),
+    "DFlash's attention": _of_ops(sequence_checks.block_attention, AttentionMask(causal=False), 32, 2, 128, 4096),
+    "DSpark's attention": _of_ops(sequence_checks.block_attention, AttentionMask(window=1024), 32, 2, 128, 4096),
     "Lightning's sample": _of_ops(row_checks.sample, 131072),
     "Lightning's logprobs": _of_ops(row_checks.logprobs, 131072),
 }

@@ -7,8 +7,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from leyden.backends.base import PAGE_TOKENS, Backend, Batch, Rotary, Segment, StatePart, Tensor
+from leyden.backends.base import PAGE_TOKENS, AttentionMask, Backend, Batch, Rotary, Segment, StatePart, Tensor
 from leyden.backends.gpu.layout import SPAN_TOKENS, blocks_of
+from leyden.backends.gpu.tiles import MOST_ROWS_IN_LANES
 from leyden.checkpoint.formats import Floats
 from leyden.selftest.product_checks import EXACT, REFERENCE
 from leyden.selftest.results import expect_close, expect_same
@@ -139,7 +140,7 @@ def attention(
 
         def step(rows: Floats, *segments: Segment, skip: int = 0) -> Floats:
             q, k, v = on.split(on.constant(rows), *widths)
-            return on.fetch(on.attention(q, k, v, head_dim, store.part(0), on.batch(segments), skip))
+            return on.fetch(on.attention(q, k, v, head_dim, store.part(0), on.batch(segments), AttentionMask(skip)))
 
         return step
 
@@ -159,3 +160,34 @@ def attention(
     expect_same("the sequences in pieces and whole", np.concatenate([first_few, *pieces]), whole)
     skipping = (own(x[3:5], Segment(2, 3, 1, other_page), skip=1) for own in (step, reference_step))
     expect_close("tokens that skip the first", next(skipping), next(skipping), tolerance)
+
+
+def block_attention(
+    ops: Backend, mask: AttentionMask, heads: int = 4, kv_heads: int = 2, head_dim: int = 20, context: int = SPAN_TOKENS
+) -> None:
+    """A drafter's block of 8 rows with sinks, across position `context`: alone, and beside enough rows for one lane."""
+    rng = np.random.default_rng(0)
+    start, count, company = context - 3, 8, MOST_ROWS_IN_LANES
+    ring = mask.window > 0
+    ring_pages = blocks_of(mask.window + company, PAGE_TOKENS) if ring else 1
+    pages = list(range(blocks_of(start + count, PAGE_TOKENS)))
+    other_pages = [len(pages) + page for page in range(blocks_of(company, PAGE_TOKENS))]
+    widths = [heads * head_dim, kv_heads * head_dim, kv_heads * head_dim]
+    known = min(start, (ring_pages + 1) * PAGE_TOKENS) if ring else start  # more than a ring holds
+    past, x, sinks = normal(rng, known, sum(widths[1:])), normal(rng, count + company, sum(widths)), 3 * normal(rng, heads)
+
+    def attended(on: Backend, *segments: Segment) -> Floats:
+        part_bytes = ring_pages * on.page_bytes(kv_heads, head_dim)
+        blocks = 2 if ring else len(pages + other_pages)
+        store = on.store(blocks, [part_bytes])
+        for block in range(blocks):
+            store.write(block, memoryview(b"\xff" * part_bytes))  # NaN in any type
+        k, v = on.split(on.constant(past), *widths[1:])
+        on.remember(k, v, head_dim, store.part(0), on.batch([Segment(known, start - known, 1, pages)]), ring)
+        q, k, v = on.split(on.constant(x[: sum(segment.count for segment in segments)]), *widths)
+        return on.fetch(on.attention(q, k, v, head_dim, store.part(0), on.batch(segments), mask, on.constant(sinks)))
+
+    both = Segment(count, start, 1, pages), Segment(company, 0, 0, other_pages)
+    found = attended(ops, *both)
+    expect_close("the result", found, attended(REFERENCE, *both), _HALF_PRECISION)
+    expect_same("the block alone and in company", attended(ops, both[0]), found[:count])

@@ -14,6 +14,8 @@ from leyden.checkpoint.config import Config
 from leyden.checkpoint.formats import Floats, Format, Weight
 from leyden.models import architecture
 from leyden.models.base import Model
+from leyden.models.drafters.block import BlockDrafter
+from leyden.models.drafters.block_config import BlockDrafterConfig
 from leyden.selftest import samples
 
 _POOL_COLUMNS = 1 << 12
@@ -24,6 +26,10 @@ _SHIFTS = 256  # rows of a pool at which a matrix may start, so that few are ali
 class Shape:
     settings: dict[str, Any]
     formats: dict[str, Format]  # by a part of a module's name; the first that matches counts
+
+    @property
+    def config(self) -> Config:
+        return Config(self.settings, Path("a built-in shape"))
 
     def changed(self, **settings: Any) -> Self:
         return replace(self, settings=self.settings | settings)
@@ -71,6 +77,17 @@ LLAMA = Shape(
         "rope_theta": 1e5,
     },
     {"": "BF16"},
+)  # fmt: skip
+_DRAFTER = {
+    "vocab_size": 131072, "hidden_size": 2688, "max_position_embeddings": 1 << 20, "intermediate_size": 6144,
+    "num_hidden_layers": 1, "num_attention_heads": 32, "num_key_value_heads": 2, "head_dim": 128, "mask_token_id": 990,
+    "target_layer_ids": [0, 0, 1, 1, 2, 2], "sample_from_anchor": False,
+}  # fmt: skip
+# Lightning's block drafters, with one layer, for a Lightning of three blocks or more.
+DFLASH = Shape(_DRAFTER | {"architectures": ["DFlashDraftModel"]}, {"fc": "NVFP4", "mlp": "NVFP4", "w2": "NVFP4", "": "BF16"})
+DSPARK = DFLASH.changed(
+    architectures=["Qwen3DSparkModel"], use_swa=True, sliding_window=1024, causal=True, attention_sink_bias=True,
+    markov_rank=512,
 )  # fmt: skip
 
 
@@ -133,5 +150,9 @@ def build(
     shape: Shape, device: Device, matrices: Matrices | None = None, narrow_kv: bool = False
 ) -> tuple[Model, GpuBackend]:
     ops = GpuBackend(device, narrow_kv, matrices or RandomMatrices(device))
-    config = architecture(Config(shape.settings, Path("a built-in shape")))
-    return config.build(RandomWeights(shape), ops), ops
+    return architecture(shape.config).build(RandomWeights(shape), ops), ops
+
+
+def build_drafter(shape: Shape, target: Shape, model: Model, ops: GpuBackend) -> BlockDrafter:
+    config = BlockDrafterConfig.parse(shape.config, architecture(target.config))
+    return BlockDrafter(config, RandomWeights(shape), model, ops)

@@ -1,6 +1,6 @@
 """The launches that stand for all that the back end makes, gathered by running it on a device that only takes notes.
 
-A kernel is compiled for each model's sizes. These are Lightning's, in every format, Qwen's and a Llama's.
+A kernel is compiled for each model's sizes. These are Lightning's, in every format, its drafters', Qwen's and a Llama's.
 """
 
 from collections.abc import Iterator
@@ -51,6 +51,22 @@ def _of_a_model(shape: shapes.Shape, target: Target, with_predictor: bool, narro
     return device.launches
 
 
+def _of_a_drafter(shape: shapes.Shape, target: Target, narrow_kv: bool) -> list[Launch]:
+    device = NullDevice(target)
+    model, ops = shapes.build(_FEW_LAYERS, device, UnfilledMatrices(device), narrow_kv)
+    drafter = shapes.build_drafter(shape, _FEW_LAYERS, model, ops)
+    run = Sequences(model, ops, 1, max(_ROWS))
+    for rows in _ROWS:
+        tokens = [0] * rows
+        batch = ops.batch([run.segment(0, 0, rows)])
+        drafter.remember(tokens, ops.join(*[model.embed(tokens)] * len(drafter.config.taps)), run.state, batch)
+        if rows <= ops.logit_rows:
+            shortlist = drafter.shortlist([])
+            logits = drafter.logits(drafter.forward(tokens, run.state, batch), shortlist)
+            ops.sample(drafter.markov(logits, tokens, shortlist) if drafter.markov else logits, greedy(rows))
+    return device.launches
+
+
 def _of_loading_and_sampling(target: Target) -> list[Launch]:
     device = NullDevice(target)
     ops = GpuBackend(device)
@@ -71,6 +87,8 @@ def _all_launches(target: Target) -> Iterator[Launch]:
     yield from _of_a_model(shapes.QWEN, target, with_predictor=False, narrow_kv=True)
     for narrow_kv in (False, True):
         yield from _of_a_model(shapes.LLAMA, target, with_predictor=False, narrow_kv=narrow_kv)
+        for drafter in (shapes.DFLASH, shapes.DSPARK):
+            yield from _of_a_drafter(drafter, target, narrow_kv)
     for format in _OTHER_FORMATS:
         shape = replace(_FEW_LAYERS, formats={"gate": "F32", "": format})
         yield from _of_a_model(shape, target, with_predictor=False)

@@ -100,7 +100,10 @@ Delta read() {
 }
 
 template <>
-Attention read() { return {in(), in(), in(), number(), read<Rows<uint8_t>>(), read<Segments>(), read<bool>(), number()}; }
+Attention read() {
+  return {in(),         in(),         in(),     number(), read<Rows<uint8_t>>(), read<Segments>(),
+          read<bool>(), read<bool>(), number(), number(), read<bool>(),          floats()};
+}
 
 template <>
 Sampling read() { return {read<float>(), read<float>(), number(), read<uint64_t>()}; }

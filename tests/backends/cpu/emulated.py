@@ -96,11 +96,12 @@ class EmulatedCpu:
     def __getattr__(self, op):
         return partial(self._call, op)
 
-    def remember(self, k, v, head_dim, pages, layout):
-        self._call("remember", k[:0], k, v, head_dim, pages, layout, self._narrow_kv, 0)
+    def remember(self, k, v, head_dim, cache, layout, ring):
+        self._call("remember", k[:0], k, v, head_dim, cache, layout, self._narrow_kv, ring, 0, 0, True, k[:0])
 
-    def attention(self, q, k, v, head_dim, pages, layout, skip, y):
-        self._call("attention", q, k, v, head_dim, pages, layout, self._narrow_kv, skip, y)
+    def attention(self, q, k, v, head_dim, cache, layout, skip, window, causal, sinks, y):
+        mask = [window > 0, skip, window, causal]
+        self._call("attention", q, k, v, head_dim, cache, layout, self._narrow_kv, *mask, sinks, y)
 
     def sample(self, logits, temperature, top_k, top_p, key):
         token = np.zeros(1, np.int64)

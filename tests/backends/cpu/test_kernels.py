@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from leyden.backends.base import ARITHMETIC_VERSION, PAGE_TOKENS, Rotary, Segment
+from leyden.backends.base import ARITHMETIC_VERSION, PAGE_TOKENS, AttentionMask, Rotary, Segment
 from leyden.backends.cpu import _kernels
 from leyden.backends.cpu.backend import CpuBackend
 from leyden.backends.reference import ReferenceBackend
@@ -386,6 +386,48 @@ def test_attention(ops, rng, heads, kv_heads, head_dim, lengths, narrow):
         return backend.attention(q, k, v, head_dim, pages, batch)
 
     check_stateful(ops, attention, lambda backend: backend.page_bytes(kv_heads, head_dim), sequences, 3e-5, narrow)
+
+
+@pytest.mark.parametrize("narrow", [False, True])
+@pytest.mark.parametrize(
+    ("mask", "ring_pages", "position"),
+    [
+        (AttentionMask(causal=False), 0, 250),
+        (AttentionMask(window=1), 1, 250),
+        (AttentionMask(window=56), 1, 307),  # all of its ring; and its last rows see nothing of the first span
+        (AttentionMask(window=300), 5, 700),
+        (AttentionMask(window=100, causal=False), 2, 3),
+    ],
+)
+def test_a_blocks_attention(ops, rng, mask, ring_pages, position, narrow):
+    """With sinks. The second of two sequences comes twice: beside the first, and a row at a time if that is causal."""
+    ops, rows, sinks = CpuBackend(3, ops.name, narrow), 9, normal(rng, 4) * 2
+    q, k, v = (normal(rng, position + rows, width).astype("e").astype("f") for width in (40, 20, 20))
+    pages = list(range(1, 13))
+
+    def prepared(backend):
+        cache = np.full((13, max(1, ring_pages) * backend.page_bytes(2, 10)), 0xFF, np.uint8)  # NaN in any type
+        batch = backend.batch([Segment(position, 0, 1, pages)])
+        backend.remember(k[:position], v[:position], 10, cache, batch, ring_pages > 0)
+
+        def attend(chosen, *segments):
+            return backend.attention(q[chosen], k[chosen], v[chosen], 10, cache, backend.batch(segments), mask, sinks)
+
+        return attend
+
+    both = [0, 1, *range(position, position + rows)], Segment(2, 0, 0, [0]), Segment(rows, position, 1, pages)
+    found = prepared(ops)(*both)
+    assert_allclose(found, prepared(REFERENCE)(*both), atol=3e-2 if narrow else 3e-5, equal_nan=False)
+    attend, count = prepared(CpuBackend(1, ops.name, narrow)), 1 if mask.causal else rows
+    pieces = [attend(range(at, at + count), Segment(count, at, 1, pages)) for at in range(position, position + rows, count)]
+    assert_array_equal(np.concatenate(pieces), found[2:])
+
+
+def test_a_ring_must_hold_all_that_a_block_sees(ops):
+    x, ring = np.zeros((9, 10), np.float32), np.zeros((1, ops.page_bytes(1, 10)), np.uint8)
+    for slot, window in (0, 57), (1, 56):
+        with pytest.raises(ValueError, match="needs"):
+            ops.attention(x, x, x, 10, ring, ops.batch([Segment(9, 0, slot, [0])]), AttentionMask(window=window))
 
 
 def test_a_shortlist_has_the_same_logits_and_no_others(ops, rng):

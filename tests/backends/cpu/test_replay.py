@@ -27,7 +27,8 @@ def test_steps_of_one_shape_run_their_python_once(request, architecture, tentati
 
     def run(queued):
         loaded = LoadedModel(request.getfixturevalue(architecture), EngineOptions(threads=2))
-        ops, layers, rng = loaded.ops, Counted(weakref.ref(loaded), taps=(0,)), np.random.default_rng(0)
+        loaded.taps = (0,)
+        ops, layers, rng = loaded.ops, Counted(weakref.ref(loaded)), np.random.default_rng(0)
         positions, outputs = [0, 0, 0], []
         for _ in range(60):
             slots = rng.permutation(3)[:2].tolist()

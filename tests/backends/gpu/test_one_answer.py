@@ -14,6 +14,9 @@ from leyden.engine.drafting.speculation import Speculation
 from leyden.engine.engine import Engine
 from leyden.engine.types import EngineOptions, Failure, Request, Sampling
 from leyden.errors import DeviceFaultError, DeviceMemoryError
+from tests.backends.gpu.test_models import relative_errors
+from tests.drafters import Spy, drafter_for
+from tests.engine.drafting.test_blocks import by_place
 from tests.engine.test_one_answer import Oracle, alone, bits
 from tests.toys import write_hybrid, write_llama, write_qwen3_5
 
@@ -104,6 +107,37 @@ def test_paused_preempted_and_spilled_to_the_host(model, monkeypatch):
     assert len({call.args[0] for call in spill.mock_calls}) == 2  # pages and slots
     assert engine.load().preemptions
     assert first.outputs[0].start.cached_tokens == len(START) - 1
+
+
+@only_lightning
+@pytest.mark.parametrize("kind", ["dflash", "dspark"])
+def test_a_block_drafter_gives_the_references_rows_and_the_same_bits_from_disk(model, monkeypatch, tmp_path, kind):
+    folder, ((case, expected), *_) = model
+    drafter = drafter_for(folder, tmp_path / "drafter", kind, num_hidden_layers=1, num_key_value_heads=1)
+    watcher, texts = Spy(monkeypatch), {case.id: [*case.prompt, *(output.id for output in expected)]}
+
+    def blocks(engine, plain_steps=0):
+        """After plain steps, which run ahead and so move the slot, one draft of each block is accepted."""
+        wishes = Speculation.wishes
+
+        def later(self, replies, beside_prompts):
+            return wishes(self, replies, beside_prompts) if len(replies[0].tokens) > len(START) + plain_steps else {}
+
+        with patch.object(Speculation, "wishes", later):
+            outputs = alone(watcher.watch(engine, texts, lambda count: 1), case)
+        return outputs, watcher.blocks
+
+    options = {"speculate": 3, "drafter": drafter, "cache_dir": tmp_path / "state"}
+    outputs, cold = blocks(engine_for(folder, **options))
+    assert bits(outputs) == bits(expected)
+    with spy(GpuStepAhead, "adopt") as adopt:
+        outputs, restored = blocks(engine_for(folder, **options), plain_steps=2)
+    assert (bits(outputs), outputs[0].start.cached_tokens, adopt.called) == (bits(expected), len(START) - 1, True)
+    assert by_place(restored) == by_place(cold[1:]) != {}
+
+    _, (reference, *_) = blocks(Engine(folder, EngineOptions(kernels="reference", speculate=3, drafter=drafter)))
+    assert relative_errors(cold[0][2], reference[2]).max() < 3e-2
+    assert cold[0][3] == reference[3]
 
 
 def failing_at(engine, launch_number, error):

@@ -2,9 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
-import transformers
-from numpy.testing import assert_allclose
 
 from leyden.backends.base import Segment
 from leyden.engine.execution.executor import Executor
@@ -14,6 +11,7 @@ from leyden.engine.plan import NONE, Draws, Forward, Plan, Segments, Upkeep, int
 from leyden.engine.sampling.sampler import SamplingRow, sampling_batch
 from leyden.engine.types import EngineOptions
 from tests.conftest import ARCHITECTURES
+from tests.drafters import drafter_for
 
 PROMPTS = {0: list(range(5, 75)), 1: list(range(100, 130)), 2: list(range(150, 240))}
 
@@ -42,30 +40,29 @@ def slices(executor, work, most=10**6):
     return results
 
 
-@pytest.mark.parametrize("pause_key", [None, 0])
-def test_taps_give_the_outputs_of_inner_blocks(hybrid, pause_key):
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(hybrid, dtype=torch.float32)
-    expected = theirs(torch.tensor([PROMPTS[0]]), output_hidden_states=True).hidden_states  # from the embeddings on
-    executor = Executor(LoadedModel(hybrid, EngineOptions(kernels="reference")), slice_seconds=1e-9)
-    taps = slices(executor, scoring([0], taps=[0, 2], pause_key=pause_key))[-1].taps
-    assert set(taps) == {0, 2}
-    for block, rows in taps.items():
-        assert_allclose(rows, expected[block + 1][0].detach(), atol=1e-4)
-
-
 @pytest.mark.parametrize("model", ARCHITECTURES)
-def test_a_step_that_pauses_and_loses_a_sequence_at_any_point_gives_the_same_bits(request, model):
-    loaded = LoadedModel(request.getfixturevalue(model), EngineOptions())
-    whole = Executor(loaded, 1).run(Plan(scoring([0, 1, 2], taps=[1])))
+def test_a_step_that_pauses_and_loses_a_sequence_at_any_point_gives_the_same_bits(request, tmp_path, model):
+    folder = request.getfixturevalue(model)
+    loaded, taps = LoadedModel(folder, EngineOptions(drafter=drafter_for(folder, tmp_path, "dflash"))), {}
+
+    def remember(tokens, hidden, state, batch):
+        taps.update({segment.slot: hidden[rows].tobytes() for segment, rows in batch.spans()})
+
+    def with_taps(executor, result):
+        executor.run(Plan(upkeep=Upkeep(catch_up=list(PROMPTS))))
+        return {n: (own, taps.pop(n)) for n, own in result.segments.items()}
+
+    loaded.block_drafter.remember = remember
+    executor = Executor(loaded, 1)
+    whole = with_taps(executor, executor.run(Plan(scoring([0, 1, 2]))))
     total = len(slices(Executor(loaded, 1e-9), scoring([0, 1, 2], pause_key=0)))
     assert total > 5 * len(loaded.model.block_kinds)
+    taps.clear()
     for leaves_after in [*range(1, 14), total // 2, *range(total - 8, total)]:
         executor, staying = Executor(loaded, 1e-9), [n for n in PROMPTS if n != leaves_after % 3]
-        assert slices(executor, scoring([0, 1, 2], taps=[1], pause_key=0), leaves_after)[-1].segments is None
-        result = slices(executor, scoring(staying, taps=[1], pause_key=0))[-1]
-        assert result.segments == {n: whole.segments[n] for n in staying}
-        rows = np.repeat([n in staying for n in PROMPTS], [len(prompt) for prompt in PROMPTS.values()])
-        assert result.taps[1].tobytes() == whole.taps[1][rows].tobytes()
+        assert slices(executor, scoring([0, 1, 2], pause_key=0), leaves_after)[-1].segments is None
+        result = slices(executor, scoring(staying, pause_key=0))[-1]
+        assert with_taps(executor, result) == {n: whole[n] for n in staying}
 
 
 def test_scoring_pauses_too(llama):

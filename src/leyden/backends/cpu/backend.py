@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from leyden.backends.base import SMALL_STEP_TOKENS, Layers, Rotary, Segment
+from leyden.backends.base import CAUSAL, SMALL_STEP_TOKENS, AttentionMask, Layers, Rotary, Segment
 from leyden.backends.cpu import _kernels
 from leyden.backends.cpu.replay import CpuBatch, RecordedStep
 from leyden.backends.host import HostBatch, HostOps
@@ -15,6 +15,8 @@ from leyden.errors import LeydenError
 
 _Bytes: TypeAlias = NDArray[np.uint8]
 _Routing: TypeAlias = tuple[NDArray[np.int32], Floats]
+_NO_SINKS = np.empty(0, np.float32)
+_MOST_RECORDED = 2  # the model's pass and a drafter's, which take turns
 
 
 class CpuBackend(HostOps):
@@ -26,12 +28,12 @@ class CpuBackend(HostOps):
             raise LeydenError(f"This CPU has no kernel tier {self.name!r}; it runs {', '.join(tiers)}.")
         self._cpu = _kernels.Cpu(self.name, threads, narrow_kv)
         self._narrow_kv = narrow_kv
-        self._recorded: RecordedStep | None = None  # the last small step
+        self._recorded: dict[Layers, RecordedStep] = {}  # the last small step of each, oldest first
         self._embedded: list[tuple[Weight, Floats]] | None = None  # while one is recorded
 
     def _output(self, rows: int, columns: int) -> Floats:
         if rows > SMALL_STEP_TOKENS:
-            self._recorded = None  # it holds all of a step's outputs, and a large step needs the room
+            self._recorded.clear()  # each holds all of a step's outputs, and a large step needs the room
         return super()._output(rows, columns)
 
     def kernel_seconds(self) -> float:
@@ -59,14 +61,18 @@ class CpuBackend(HostOps):
         assert isinstance(batch, CpuBatch)
         if not batch.small:
             return layers(tokens, batch)
-        if self._recorded and self._recorded.suits(layers, batch):
-            self._recorded.aim_at(tokens, batch)
+        step = self._recorded.pop(layers, None)
+        if step and step.suits(batch):
+            step.aim_at(tokens, batch)
         else:
-            self._recorded = None  # first, so that the two are never in memory together
-            self._recorded = self._record(layers, tokens, CpuBatch(batch.segments, self))
-        self._play(self._recorded)
-        batch.deferred = self._recorded.batch.deferred
-        return [self.take(output, range(len(output))) for output in self._recorded.outputs]
+            del step  # first, so that the two are never in memory together
+            if len(self._recorded) == _MOST_RECORDED:
+                del self._recorded[next(iter(self._recorded))]
+            step = self._record(layers, tokens, CpuBatch(batch.segments, self))
+        self._recorded[layers] = step
+        self._play(step)
+        batch.deferred = step.batch.deferred
+        return [self.take(output, range(len(output))) for output in step.outputs]
 
     def _record(self, layers: Layers, tokens: Sequence[int], batch: CpuBatch) -> RecordedStep:
         self._embedded = []
@@ -152,13 +158,16 @@ class CpuBackend(HostOps):
         self._cpu.rope(x, *batch.rotation(rotary), head_dim, rotary.interleaved, y := self._output(*x.shape))
         return y
 
-    def remember(self, k: Floats, v: Floats, head_dim: int, pages: _Bytes, batch: CpuBatch) -> None:
-        self._cpu.remember(k, v, head_dim, pages, batch.layout)
+    def remember(self, k: Floats, v: Floats, head_dim: int, cache: _Bytes, batch: CpuBatch, ring: bool = False) -> None:
+        self._cpu.remember(k, v, head_dim, cache, batch.layout, ring)
 
     def attention(
-        self, q: Floats, k: Floats, v: Floats, head_dim: int, pages: _Bytes, batch: CpuBatch, skip: int = 0
-    ) -> Floats:
-        self._cpu.attention(q, k, v, head_dim, pages, batch.layout, skip, y := self._output(*q.shape))
+        self, q: Floats, k: Floats, v: Floats, head_dim: int, cache: _Bytes, batch: CpuBatch,
+        mask: AttentionMask = CAUSAL, sinks: Floats | None = None,
+    ) -> Floats:  # fmt: skip
+        y = self._output(*q.shape)
+        sinks = _NO_SINKS if sinks is None else sinks
+        self._cpu.attention(q, k, v, head_dim, cache, batch.layout, mask.skip, mask.window, mask.causal, sinks, y)
         return y
 
     def log_softmax(self, logits: Floats) -> Floats:

@@ -23,8 +23,8 @@ class CpuWorkspace:
 
     peak_outputs: int  # the most outputs of ops that are alive at once
     all_outputs: int  # of every op in the forward pass
-    predictor_outputs: int  # the most that are alive at once
-    hidden: int  # a row of the residual stream
+    drafter_outputs: int  # the most that are alive at once, as they take in what the pass has given
+    hidden: int  # a row of the residual stream, and one for each block that is tapped
     logits: int
     scratch: int  # what the kernels keep for themselves from one call to the next
 
@@ -34,7 +34,7 @@ class CpuWorkspace:
         # A large step frees each output after its last use. A small one is recorded, and so keeps them all.
         large_step = max(step_tokens * self.peak_outputs, step_tokens * self.hidden + logits)
         small_rows = min(step_tokens, SMALL_STEP_TOKENS)
-        after_it = max(2 * self.logits, self.predictor_outputs)
+        after_it = max(2 * self.logits, self.drafter_outputs)
         small_step = small_rows * (self.all_outputs + self.hidden + after_it)
         # Small steps also run while a large one is paused between blocks, and holds its residual stream.
         paused_step = step_tokens * self.hidden if step_tokens > SMALL_STEP_TOKENS else 0
@@ -132,8 +132,8 @@ class _ShapeOps:
     def split(self, x: Tensor, *widths: int) -> list[_View]:
         return [_View(width, x) for width in widths]
 
-    def join(self, x: Tensor, y: Tensor) -> _Output:
-        return self._output(x.width + y.width)
+    def join(self, *parts: Tensor) -> _Output:
+        return self._output(sum(part.width for part in parts))
 
     def unzip(self, x: Tensor, run: int) -> tuple[_Output, _Output]:
         return self._output(x.width // 2), self._output(x.width // 2)
@@ -184,17 +184,18 @@ class CpuDryRun:
     def trace(self, model: TracedModel) -> CpuWorkspace:
         ops = self._ops
         one_token = [0]
-        hidden = model.forward(one_token, None)
+        outputs = model.forward(one_token, None)
+        hidden = ops.outputs.alive
         all_outputs = ops.outputs.total
         scratch = ops.scratch.total()
         peak_outputs = ops.outputs.peak  # the head is left out, since it never takes a whole step's rows
-        ops.outputs.peak = ops.outputs.alive
-        if model.predictor:
+        ops.outputs.peak = hidden
+        if model.remember:
             # Each kind of arithmetic has its own buffer, and a quantised model's predictor is usually still BF16.
             ops.scratch.clear()
-            model.predictor(one_token, hidden, None)
+            model.remember(one_token, outputs, None)
             scratch += ops.scratch.total()
         peak_outputs = max(peak_outputs, ops.outputs.peak)
-        predictor_outputs = ops.outputs.peak - ops.outputs.alive
-        logits = model.head(hidden).bytes
-        return CpuWorkspace(peak_outputs, all_outputs, predictor_outputs, hidden.bytes, logits, scratch)
+        drafter_outputs = ops.outputs.peak - hidden
+        logits = model.head(outputs[0]).bytes
+        return CpuWorkspace(peak_outputs, all_outputs, drafter_outputs, hidden, logits, scratch)

@@ -61,7 +61,7 @@ class MeteredBackend(CpuBackend):
         self._weights: dict[object, tuple[Sequence[Weight], str]] = {}
         self._bare: _kernels.Cpu = self._cpu
         self._cpu: Any = _Logged(self._bare)
-        self._recorded_calls: list[tuple[str, tuple[Any, ...], Sequence[Segment]]] = []
+        self._recorded_calls: dict[Layers, list[tuple[str, tuple[Any, ...], Sequence[Segment]]]] = {}
 
     def ceilings(self) -> dict[str, float]:
         """Bytes or multiply-adds a second: the best of several tries."""
@@ -89,11 +89,11 @@ class MeteredBackend(CpuBackend):
         try:
             return super()._record(layers, tokens, batch)
         finally:
-            self._recorded_calls, self._cpu.calls = self._cpu.calls, earlier
+            self._recorded_calls[layers], self._cpu.calls = self._cpu.calls, earlier
 
     def _play(self, step: RecordedStep) -> None:
         segments = self._cpu.segments
-        self._cpu.calls += [(name, arguments, segments) for name, arguments, _ in self._recorded_calls]
+        self._cpu.calls += [(name, arguments, segments) for name, arguments, _ in self._recorded_calls[step.layers]]
         super()._play(step)
 
     def start_account(self) -> None:

@@ -29,8 +29,8 @@ class RecordedStep:
     kernels: _kernels.Recording
     outputs: Sequence[Floats]
 
-    def suits(self, layers: Layers, batch: CpuBatch) -> bool:
-        return layers == self.layers and batch.shape == self.batch.shape
+    def suits(self, batch: CpuBatch) -> bool:
+        return batch.shape == self.batch.shape
 
     def aim_at(self, tokens: Sequence[int], batch: CpuBatch) -> None:
         """Writes all that differs between steps to where the kernels will read it."""

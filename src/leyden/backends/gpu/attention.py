@@ -1,8 +1,11 @@
 """Launching rotary positions and attention."""
 
-from leyden.backends.base import PAGE_TOKENS, Rotary
+from dataclasses import dataclass
+
+from leyden.backends.base import PAGE_TOKENS, AttentionMask, Rotary
 from leyden.backends.gpu import tiles
 from leyden.backends.gpu.batch import Tables
+from leyden.backends.gpu.devices.base import Pointer
 from leyden.backends.gpu.layout import MOST_SPANS, QUERY_ROWS, blocks_of, power_of_two
 from leyden.backends.gpu.store import StatePart
 from leyden.backends.gpu.stream import Rows, Stream
@@ -25,6 +28,19 @@ def rope(stream: Stream, x: Rows, rotary: Rotary, frequencies: Rows, head_dim: i
     return y
 
 
+@dataclass(frozen=True)
+class Cache:
+    """One layer's keys and values: a part of the pages, or as a `ring` a part of the slots."""
+
+    part: StatePart
+    kv_heads: int
+    head_dim: int
+    ring: bool
+
+    def table(self, tables: Tables) -> Pointer:
+        return tables.slots(self.part) if self.ring else tables.pages(self.part)
+
+
 class PagedAttention:
     def __init__(self, stream: Stream, narrow_kv: bool) -> None:
         self._stream = stream
@@ -36,20 +52,26 @@ class PagedAttention:
         vector_bytes = head_dim + _SCALE_BYTES if self._dtype == "int8" else 2 * head_dim
         return 2 * kv_heads * PAGE_TOKENS * vector_bytes
 
-    def remember(self, k: Rows, v: Rows, head_dim: int, cache: StatePart, tables: Tables) -> None:
-        sheets = 2 * k.width // head_dim
+    def _ring_pages(self, cache: Cache) -> int:
+        """0 if it is no ring."""
+        return cache.part.frames("uint8").width // self.page_bytes(cache.kv_heads, cache.head_dim) if cache.ring else 0
+
+    def remember(self, k: Rows, v: Rows, cache: Cache, tables: Tables) -> None:
+        sheets = 2 * cache.kv_heads
         sheets_block = tiles.columns_block(self._stream.target, sheets, on_a_gpu=4)
         self._stream.launch(
             "attention.remember", (k.count, blocks_of(sheets, sheets_block)), *k.arguments, *v.arguments,
-            *cache.frames(self._dtype).arguments, tables.pages(cache), tables.segments, tables.row_segments,
-            SHEETS=sheets, HEAD_DIM=head_dim, SHEETS_BLOCK=sheets_block, BLOCK=power_of_two(head_dim),
+            *cache.part.frames(self._dtype).arguments, cache.table(tables), tables.segments, tables.row_segments,
+            SHEETS=sheets, HEAD_DIM=cache.head_dim, RING=self._ring_pages(cache), SHEETS_BLOCK=sheets_block,
+            BLOCK=power_of_two(cache.head_dim),
         )  # fmt: skip
 
     def attend(
-        self, q: Rows, kv_heads: int, head_dim: int, cache: StatePart, tables: Tables, skip: int
+        self, q: Rows, cache: Cache, tables: Tables, mask: AttentionMask, sinks: Rows | None
     ) -> tuple[Rows, Rows]:
         """In float32 and in bfloat16."""
         stream = self._stream
+        kv_heads, head_dim = cache.kv_heads, cache.head_dim
         heads = q.width // head_dim
         group = heads // kv_heads
         if group > QUERY_ROWS:
@@ -63,18 +85,20 @@ class PagedAttention:
         span_totals = stream.allocate(head_dim * spans, "float32")
         key_block = max(power_of_two(head_dim), _LEAST_DOT)
         tile = tiles.attention_tile(stream.target, key_block)
+        result = (sinks or y).pointer, y.pointer, rounded.pointer, y.stride  # without sinks, theirs is never read
         stream.launch(
             "attention.attend", (q.count, kv_heads * blocks_of(head_dim, tile.values), lanes),
-            *q.arguments, *cache.frames(self._dtype).arguments, tables.pages(cache), tables.segments,
-            tables.row_segments, skip, span_sums, span_totals, lanes, y.pointer, rounded.pointer, y.stride,
-            HEADS=heads, GROUP=group, HEAD_DIM=head_dim, GROUP_BLOCK=power_of_two(group), KEY_BLOCK=key_block,
+            *q.arguments, *cache.part.frames(self._dtype).arguments, cache.table(tables), tables.segments,
+            tables.row_segments, mask.skip, span_sums, span_totals, lanes, *result,
+            HEADS=heads, GROUP=group, HEAD_DIM=head_dim, RING=self._ring_pages(cache), WINDOW=mask.window,
+            CAUSAL=mask.causal, SINKS=sinks is not None, GROUP_BLOCK=power_of_two(group), KEY_BLOCK=key_block,
             VALUE_BLOCK=tile.values, KEYS=tile.keys, warps=tile.warps, stages=tile.stages,
         )  # fmt: skip
         if lanes > 1:
             heads_block = tiles.columns_block(stream.target, heads, on_a_gpu=1)
             stream.launch(
                 "attention.merge", (q.count, blocks_of(heads, heads_block)), span_sums, span_totals,
-                tables.segments, tables.row_segments, y.pointer, rounded.pointer, y.stride,
-                HEADS=heads, HEAD_DIM=head_dim, HEADS_BLOCK=heads_block, BLOCK=key_block, warps=1,
+                tables.segments, tables.row_segments, *result, HEADS=heads, HEAD_DIM=head_dim, CAUSAL=mask.causal,
+                SINKS=sinks is not None, HEADS_BLOCK=heads_block, BLOCK=key_block, warps=1,
             )  # fmt: skip
         return y, rounded

@@ -7,7 +7,7 @@ from typing import cast
 
 import numpy as np
 
-from leyden.backends.base import Layers, Rotary, Segment
+from leyden.backends.base import CAUSAL, AttentionMask, Layers, Rotary, Segment
 from leyden.backends.gpu import attention, recurrent, rowwise, sampling, tiles
 from leyden.backends.gpu.ahead import GpuStepAhead
 from leyden.backends.gpu.batch import Batch, RecurrentOp, SegmentArrays, Tables
@@ -55,14 +55,14 @@ class GpuBackend:
         self.graphs.region = self.device.allocate(graph_bytes)
         self.logit_rows = self.graph_rows = graph_rows
 
-    def rehearse(self, layers: Layers, tentative: bool) -> Iterator[bool]:
+    def rehearse(self, layers: Layers, tentative: bool, prompts: bool = True) -> Iterator[bool]:
         """Compiles and records, a piece at a time, what steps would otherwise wait for. It computes nothing."""
         for rows in buckets_up_to(self.graph_rows):
             self.graphs.graph(layers, rows, tentative=False)
             if tentative and rows > 1:
                 self.graphs.graph(layers, rows, tentative=True)
             yield True
-        for rows in _PROMPT_ROWS:
+        for rows in _PROMPT_ROWS if prompts else ():
             self.graphs.compile_kernels(layers, rows, scratch=Buffer(ALIGNMENT, BOUNDLESS, None))
             yield True
 
@@ -144,11 +144,12 @@ class GpuBackend:
         firsts = accumulate(widths[:-1], initial=0)
         return [Tensor.of(whole.columns(first, width)) for first, width in zip(firsts, widths, strict=True)]
 
-    def join(self, x: Tensor, y: Tensor) -> Tensor:
-        both = self.stream.rows(x.count, x.width + y.width)
-        rowwise.elementwise(self.stream, "copy", self._values(x), into=both.columns(0, x.width))
-        rowwise.elementwise(self.stream, "copy", self._values(y), into=both.columns(x.width, y.width))
-        return Tensor.of(both)
+    def join(self, *parts: Tensor) -> Tensor:
+        widths = [part.width for part in parts]
+        whole = self.stream.rows(parts[0].count, sum(widths))
+        for part, first in zip(parts, accumulate(widths[:-1], initial=0), strict=True):
+            rowwise.elementwise(self.stream, "copy", self._values(part), into=whole.columns(first, part.width))
+        return Tensor.of(whole)
 
     def stack(self, parts: Sequence[Tensor]) -> Tensor:
         return Tensor.of(rowwise.stack(self.stream, [self._values(part) for part in parts]))
@@ -256,16 +257,21 @@ class GpuBackend:
         on_device = self._frequencies[rotary.frequencies]
         return Tensor.of(attention.rope(self.stream, self._values(x), rotary, on_device, head_dim, batch))
 
-    def remember(self, k: Tensor, v: Tensor, head_dim: int, pages: StatePart, batch: Tables) -> None:
+    def remember(
+        self, k: Tensor, v: Tensor, head_dim: int, cache: StatePart, batch: Tables, ring: bool = False
+    ) -> None:
         keys, values = self._evaluator.together(k, v)
-        self._attention.remember(keys, values, head_dim, pages, batch)
+        self._attention.remember(keys, values, attention.Cache(cache, k.width // head_dim, head_dim, ring), batch)
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, head_dim: int, pages: StatePart, batch: Tables, skip: int = 0
-    ) -> Tensor:
+        self, q: Tensor, k: Tensor, v: Tensor, head_dim: int, cache: StatePart, batch: Tables,
+        mask: AttentionMask = CAUSAL, sinks: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
         queries, keys, values = self._evaluator.together(q, k, v)
-        self._attention.remember(keys, values, head_dim, pages, batch)
-        return Tensor.of(*self._attention.attend(queries, k.width // head_dim, head_dim, pages, batch, skip))
+        stored = attention.Cache(cache, k.width // head_dim, head_dim, ring=mask.window > 0)
+        self._attention.remember(keys, values, stored, batch)
+        sink_scores = None if sinks is None else self._values(sinks)
+        return Tensor.of(*self._attention.attend(queries, stored, batch, mask, sink_scores))
 
     # From logits to tokens
 

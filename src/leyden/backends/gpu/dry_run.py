@@ -1,9 +1,8 @@
 """The GPU back end's memory, found by running the back end itself on a device that only takes notes."""
 
-from collections.abc import Sequence
 from functools import cache
 
-from leyden.backends.base import PAGE_TOKENS, Backend, Batch, Segment, Tensor
+from leyden.backends.base import PAGE_TOKENS, Backend, Segment
 from leyden.backends.gpu.backend import GpuBackend
 from leyden.backends.gpu.devices.base import TARGETS, Pointer
 from leyden.backends.gpu.devices.null import BOUNDLESS, NullDevice
@@ -14,7 +13,7 @@ from leyden.backends.workspace import TracedModel
 from leyden.checkpoint.formats import Weight
 
 _LOGIT_COPIES = 3  # as computed, and two in the course of being edited
-_PAUSED_STEPS = 3  # each holds its residual stream, and perhaps a block's terms that are yet to be added
+_PAUSED_STEPS = 3  # each holds its residual stream, its taps, and perhaps a block's terms that are yet to be added
 _SLACK = 1.125  # for gaps
 
 
@@ -47,11 +46,11 @@ class GpuWorkspace:
         ops.reserve(BOUNDLESS, BOUNDLESS, self.graph_rows)
         tokens = [0] * step_tokens
         batch = ops.batch([Segment(step_tokens, position=0, slot=0, pages=[0] * blocks_of(step_tokens, PAGE_TOKENS))])
-        hidden = model.forward(tokens, batch)
-        if model.predictor:
-            model.predictor(tokens, hidden, batch)
-        paused: int = _PAUSED_STEPS * 4 * step_tokens * hidden.width
-        logits = _LOGIT_COPIES * 4 * self.graph_rows * model.head(hidden).width
+        outputs = model.forward(tokens, batch)
+        paused: int = _PAUSED_STEPS * 4 * step_tokens * sum(output.width for output in outputs)
+        if model.remember:
+            model.remember(tokens, outputs, batch)
+        logits = _LOGIT_COPIES * 4 * self.graph_rows * model.head(outputs[0]).width
         return int(_SLACK * max(ops.stream.heap.high_water, logits)) + paused
 
     def _graph_bytes(self) -> int:
@@ -59,11 +58,8 @@ class GpuWorkspace:
         ops = self._ops
         ops.reserve(BOUNDLESS, BOUNDLESS, self.graph_rows)
         for rows in {min(self.graph_rows, MOST_ROWS_IN_LANES), self.graph_rows}:
-            ops.graphs.graph(self._layers, rows, tentative=True)
+            ops.graphs.graph(self._model.forward, rows, tentative=True)
         return ops.graphs.high_water
-
-    def _layers(self, tokens: Sequence[int], batch: Batch) -> list[Tensor]:
-        return [self._model.forward(tokens, batch)]
 
 
 class GpuDryRun:

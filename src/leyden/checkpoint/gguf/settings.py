@@ -17,6 +17,8 @@ class Settings:
         self.tensors = tensors
         self._prefix = str(metadata.get("general.architecture"))
         self.architecture = usual_architecture(self._prefix)
+        if self.architecture == "dflash":  # which covers DSpark too
+            raise CheckpointError(f"{metadata.path} is a drafter and not a model; give its safetensors with --drafter.")
         if self.architecture not in _ARCHITECTURES:
             known = ", ".join(_ARCHITECTURES)
             raise metadata.refuse("general.architecture", f"an architecture that Leyden does not run ({known})")

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from leyden.engine.sequences import RequestSequence
-from leyden.engine.types import MAX_DRAFTS
+from leyden.engine.types import MAX_DRAFTS, DraftModelKind
 
 
 class Drafter(ABC):
@@ -57,16 +57,30 @@ class ForcedDrafter(FreeDrafter):
         return reply.constraint.forced(count)
 
 
-class PredictorDrafter(Drafter):
-    """Keeps the record of the checkpoint's own predictor. Its drafts take a step of their own in the executor."""
+class ModelDrafter(Drafter):
+    """Keeps the record of a draft model, whose drafts take a step of their own in the executor."""
 
-    _MOST_DRAFTS = 7
+    model: DraftModelKind
 
-    def __init__(self) -> None:
+    def __init__(self, most_drafts: int, pass_cost: float) -> None:
+        self._most_drafts = most_drafts
+        self._pass_cost = pass_cost  # in plain steps: a guess, until it has been measured
         self._rate = HitRate(0.75)
 
+    @abstractmethod
+    def passes(self, depth: int) -> int:
+        """Through its weights, to draft that deep. A pass serves all replies at once."""
+
+    def cost(self, depth: int) -> float:
+        """In plain steps."""
+        return self.passes(depth) * self._pass_cost
+
+    def learn_cost(self, depth: int, cost: float) -> None:
+        pass_cost = min(cost / self.passes(depth), 2 * self._pass_cost)  # one hold-up must not put it out of use
+        self._pass_cost += 0.2 * (pass_cost - self._pass_cost)
+
     def chances(self, reply: RequestSequence) -> list[float]:
-        return [self._rate.value**depth for depth in range(1, self._MOST_DRAFTS + 1)]
+        return [self._rate.value**depth for depth in range(1, self._most_drafts + 1)]
 
     def learn(self, drafted: int, accepted: int) -> None:
         for _ in range(accepted):
@@ -77,3 +91,23 @@ class PredictorDrafter(Drafter):
     def forget_a_little(self) -> None:
         """Once a step, so that after a bad run it is tried again."""
         self._rate.fade(0.995)
+
+
+class MtpDrafter(ModelDrafter):
+    model = "mtp"
+
+    def __init__(self) -> None:
+        super().__init__(most_drafts=7, pass_cost=0.1)
+
+    def passes(self, depth: int) -> int:
+        return depth
+
+
+class WholeBlockDrafter(ModelDrafter):
+    model = "block"
+
+    def __init__(self, most_drafts: int) -> None:
+        super().__init__(most_drafts, pass_cost=0.3)
+
+    def passes(self, depth: int) -> int:
+        return min(depth, 1)

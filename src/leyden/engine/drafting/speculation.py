@@ -6,13 +6,21 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from leyden.engine.drafting.costs import StepCosts, best_count
-from leyden.engine.drafting.drafters import Drafter, ForcedDrafter, FreeDrafter, PredictorDrafter
+from leyden.engine.drafting.drafters import (
+    Drafter,
+    ForcedDrafter,
+    FreeDrafter,
+    ModelDrafter,
+    MtpDrafter,
+    WholeBlockDrafter,
+)
 from leyden.engine.drafting.lookup import LookupDrafter
 from leyden.engine.sequences import RequestSequence
 
 MOST_DRAFT_ROWS = 256  # in one step, over all its replies
 _MOST_ADDED_SECONDS = 0.5  # by drafts to a step, or if that is more, as much again as a plain step takes
 _LEAST_CHANCE = 0.08
+_SECOND_BEST_EVERY = 16  # steps in which both draft models would pay; or the one that is behind could never catch up
 
 
 class Wish(NamedTuple):
@@ -31,9 +39,14 @@ class _Candidate(NamedTuple):
 _Offers: TypeAlias = Mapping[RequestSequence, Mapping[Drafter, list[float]]]  # each drafter's chances for each reply
 
 
-def default_drafters(has_predictor: bool) -> list[Drafter]:
+def default_drafters(has_mtp: bool, block_drafts: int | None = None) -> list[Drafter]:
+    """`block_drafts` is the most that a block drafter was trained to give, if there is one."""
     drafters: list[Drafter] = [ForcedDrafter(), LookupDrafter()]
-    return [*drafters, PredictorDrafter()] if has_predictor else drafters
+    if has_mtp:
+        drafters.append(MtpDrafter())
+    if block_drafts is not None:
+        drafters.append(WholeBlockDrafter(block_drafts))
+    return drafters
 
 
 def _chances(drafter: Drafter, reply: RequestSequence) -> list[float]:
@@ -50,7 +63,7 @@ class Speculation:
         self._costs: dict[int, StepCosts] = {}  # by number of replies
         self._timed: StepCosts | None = None  # those to which the step under way is to be added
         self._last_replies: set[int] = set()
-        self._depth_cost = 0.1  # of each token that the predictor drafts, in plain steps
+        self._close_calls = 0
 
     def wishes(self, replies: Sequence[RequestSequence], beside_prompts: bool) -> dict[RequestSequence, Wish]:
         """For the next step. Its time says nothing of the drafts' cost if it also holds prompts."""
@@ -67,11 +80,9 @@ class Speculation:
             self._timed.restart()
         return self._choose(replies, self._timed)
 
-    def time_drafting(self, depth: int, seconds: float) -> None:
-        """The predictor has drafted that deep."""
+    def time_drafting(self, drafter: ModelDrafter, depth: int, seconds: float) -> None:
         if self._timed and (plain := self._timed.plain_seconds):
-            cost = min(seconds / plain / depth, 2 * self._depth_cost)  # one hold-up must not put it out of use
-            self._depth_cost += 0.2 * (cost - self._depth_cost)
+            drafter.learn_cost(depth, seconds / plain)
 
     def time_step(self, drafts: int, seconds: float) -> None:
         """The step that the last wishes were for has run, with that many drafts in all."""
@@ -79,20 +90,24 @@ class Speculation:
             self._timed.add(drafts, seconds)
             self._timed = None
         for drafter in self._drafters:
-            if isinstance(drafter, PredictorDrafter):
+            if isinstance(drafter, ModelDrafter):
                 drafter.forget_a_little()
 
     def _choose(self, replies: Sequence[RequestSequence], costs: StepCosts) -> dict[RequestSequence, Wish]:
-        """The better of two choices: among the drafters that are free, and among all."""
+        """The best of these choices: among the drafters that are free, and among them and one draft model."""
         if costs.plain_seconds is None:
             return {}
         offers = {reply: {drafter: _chances(drafter, reply) for drafter in self._drafters} for reply in replies}
         free: list[Drafter] = [drafter for drafter in self._drafters if isinstance(drafter, FreeDrafter)]
-        choices = [self._choose_among(free, offers, costs)] if free else []
-        if len(free) < len(self._drafters):
-            choices.append(self._choose_among(self._drafters, offers, costs))
-        _, wishes = max(choices, key=lambda choice: choice[0])
-        return wishes
+        free_gain, free_wishes = self._choose_among(free, offers, costs) if free else (0, {})
+        models = [drafter for drafter in self._drafters if isinstance(drafter, ModelDrafter)]
+        choices = [self._choose_among([*free, model], offers, costs) for model in models]
+        better = sorted((choice for choice in choices if choice[0] > free_gain), key=lambda choice: -choice[0])
+        if len(better) > 1:
+            self._close_calls += 1
+            if self._close_calls % _SECOND_BEST_EVERY == 0:
+                return better[1][1]
+        return better[0][1] if better else free_wishes
 
     def _choose_among(
         self, drafters: Sequence[Drafter], offers: _Offers, costs: StepCosts
@@ -111,11 +126,11 @@ class Speculation:
 
         curve = costs.curve(len(candidates))
         most_cost = 1 + max(1.0, _MOST_ADDED_SECONDS / (costs.plain_seconds or math.inf))
-        deepest = 0  # the predictor drafts for all replies at once, so it costs by its longest draft
+        drafting_cost = 0.0  # a model drafts for all replies at once, so it costs by its longest draft
         for count, candidate in enumerate(candidates, 1):
-            if not isinstance(chosen[candidate.reply], FreeDrafter):
-                deepest = max(deepest, candidate.depth)
-            curve[count] += deepest * self._depth_cost
+            if isinstance(drafter := chosen[candidate.reply], ModelDrafter):
+                drafting_cost = max(drafting_cost, drafter.cost(candidate.depth))
+            curve[count] += drafting_cost
             if curve[count] > most_cost:  # others are waiting for the step to end
                 curve[count] = math.inf
 

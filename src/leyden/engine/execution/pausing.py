@@ -30,7 +30,7 @@ class PausableStep:
         self.hidden = loaded.model.embed(work.tokens.tolist())  # that block's input; in the end, the head's
         self._outputs: list[Tensor] = []  # of the block that is under way, for its first `_rows_done` rows
         self._rows_done = 0
-        self.taps: dict[int, Tensor] = {}
+        self._taps: dict[int, Tensor] = {}  # by block
         self.results = {sequence: SegmentResult() for sequence in self.segments}
 
     def narrow_to(self, work: Forward) -> None:
@@ -47,7 +47,7 @@ class PausableStep:
         self.hidden = ops.take(self.hidden, kept)
         self._outputs = [ops.take(ops.stack(self._outputs), kept_done)] if kept_done else []
         self._rows_done = len(kept_done)
-        self.taps = {block: ops.take(rows, kept) for block, rows in self.taps.items()}
+        self._taps = {block: ops.take(rows, kept) for block, rows in self._taps.items()}
         self.results = {sequence: self.results[sequence] for sequence in self.segments}
         self._positions = self._row_positions()
         self._batch = None
@@ -77,6 +77,11 @@ class PausableStep:
             begun = True
         return False
 
+    def give_up_taps(self) -> list[Tensor]:
+        """Once it is ready: the outputs of the tapped blocks, in the drafter's order."""
+        taps, self._taps = self._taps, {}
+        return [taps[block] for block in self._loaded.taps]
+
     def _run_block(self, rows: range) -> None:
         loaded = self._loaded
         if self._batch is None or self._batch[0] != rows:
@@ -91,8 +96,8 @@ class PausableStep:
             return
         model = self._loaded.model
         self.hidden = self._outputs[0] if len(self._outputs) == 1 else self._loaded.ops.stack(self._outputs)
-        if self._block in self._work.taps:
-            self.taps[self._block] = self.hidden
+        if self._block in self._loaded.taps:
+            self._taps[self._block] = self.hidden
         self._outputs = []
         self._rows_done = 0
         self._block += 1

@@ -11,8 +11,9 @@ from leyden.engine.plan import NONE, Drafting, Draws, Forward, Segments, ints
 from leyden.engine.sampling.constraint import Rule
 from leyden.engine.sampling.sampler import SamplingRow, sampling_batch
 from leyden.engine.sequences import RequestSequence, TokenSequence
+from leyden.engine.types import DraftModelKind
 
-_RECENT_TOKENS = 2048  # whose rare ids stay on the shortlist of the predictor's head
+_RECENT_TOKENS = 2048  # whose rare ids stay on the shortlist of a draft model's head
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,8 @@ def _draws(parts: Sequence[Part]) -> Draws | None:
     )
 
 
-def drafting_of(lengths: Mapping[RequestSequence, int]) -> Drafting:
-    """That many guesses by the predictor for each reply."""
+def drafting_of(model: DraftModelKind, lengths: Mapping[RequestSequence, int]) -> Drafting:
+    """That many guesses for each reply."""
     segments = {
         reply.number: Segment(length, reply.computed, reply.slot, reply.pages) for reply, length in lengths.items()
     }
@@ -91,4 +92,5 @@ def drafting_of(lengths: Mapping[RequestSequence, int]) -> Drafting:
         for depth in range(length)
     ]
     recent = np.unique(np.concatenate([ints(reply.tokens[-_RECENT_TOKENS:]) for reply in lengths]))
-    return Drafting(ints([reply.tokens[-1] for reply in lengths]), Segments.of(segments), sampling_batch(rows), recent)
+    last_tokens = ints([reply.tokens[-1] for reply in lengths])
+    return Drafting(model, last_tokens, Segments.of(segments), sampling_batch(rows), recent)

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from leyden.engine.drafting.drafters import Drafter, FreeDrafter
+from leyden.engine.drafting.drafters import Drafter, FreeDrafter, ModelDrafter
 from leyden.engine.drafting.speculation import Speculation, Wish
 from leyden.engine.plan import Result
 from leyden.engine.scheduling.states import StateManager
 from leyden.engine.sequences import RequestSequence, TokenSequence
-from leyden.engine.types import Totals
+from leyden.engine.types import DraftModelKind, Totals
 
 log = logging.getLogger(__name__)
 
@@ -17,11 +17,11 @@ log = logging.getLogger(__name__)
 class _Offer(NamedTuple):
     drafter: Drafter
     length: int  # that was wished for, and has room
-    guesses: Sequence[int] = ()  # the predictor's, once it has run
+    guesses: Sequence[int] = ()  # a draft model's, once it has run
 
 
 class DraftSchedule:
-    """For each step of replies: `prepare`, perhaps a step of the predictor and `apply_guesses`, `take`, and `learn`."""
+    """For each step of replies: `prepare`, perhaps a step of a draft model and `apply_guesses`, `take`, and `learn`."""
 
     def __init__(self, speculation: Speculation, states: StateManager, totals: Totals) -> None:
         self._speculation = speculation
@@ -29,10 +29,10 @@ class DraftSchedule:
         self._totals = totals
         self._offers: dict[RequestSequence, _Offer] = {}
         self._drafters: dict[TokenSequence, Drafter] = {}  # of the drafts that were taken
-        self.guessed = False  # the predictor has run, and the step that verifies its guesses comes next
+        self.guessed = False  # a draft model has run, and the step that verifies its guesses comes next
 
     def prepare(self, replies: Sequence[RequestSequence], beside_prompts: bool) -> dict[RequestSequence, int]:
-        """Returns the guesses that the predictor must make first."""
+        """Returns the guesses that a draft model must make first. No step has more than one such model."""
         if self.guessed:
             self.guessed = False
             # A reply may have been preempted and have started again since, so its pages are reserved once more.
@@ -47,14 +47,19 @@ class DraftSchedule:
             if length := self._states.reserve_drafts(reply, wish.length):
                 self._offers[reply] = _Offer(wish.drafter, length)
         return {
-            reply: offer.length for reply, offer in self._offers.items() if not isinstance(offer.drafter, FreeDrafter)
+            reply: offer.length for reply, offer in self._offers.items() if isinstance(offer.drafter, ModelDrafter)
         }
+
+    @property
+    def draft_model(self) -> DraftModelKind:
+        """If `prepare` has returned any guesses."""
+        return self._model_drafter().model
 
     def apply_guesses(self, lengths: Mapping[RequestSequence, int], result: Result) -> None:
         assert result.segments is not None
         for reply in lengths:
             self._offers[reply] = self._offers[reply]._replace(guesses=result.segments[reply.number].tokens)
-        self._speculation.time_drafting(max(lengths.values()), result.seconds)
+        self._speculation.time_drafting(self._model_drafter(), max(lengths.values()), result.seconds)
         self.guessed = True
 
     def take(self, reply: RequestSequence) -> list[int]:
@@ -81,6 +86,9 @@ class DraftSchedule:
             self._totals.draft_tokens += drafted
             self._totals.accepted_tokens += accepted
         self._speculation.time_step(sum(drafted for drafted, _ in outcomes.values()), seconds)
+
+    def _model_drafter(self) -> ModelDrafter:
+        return next(offer.drafter for offer in self._offers.values() if isinstance(offer.drafter, ModelDrafter))
 
     def _wishes(self, replies: Sequence[RequestSequence], beside_prompts: bool) -> dict[RequestSequence, Wish]:
         if not replies:

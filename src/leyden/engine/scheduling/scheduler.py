@@ -3,7 +3,7 @@
 A step is one of these:
 - a *quick step*: a token for every reply, with drafts, and prompts that are very short. It never pauses.
 - a *prompt step*, which is large, and so runs a slice at a time while quick steps and shorter prompts take their turn.
-- the predictor's guesses for the next quick step.
+- a draft model's guesses for the next quick step.
 - a little of a look-ahead, when there is no request.
 """
 
@@ -43,7 +43,7 @@ class _Planned:
 
     counts: Mapping[TokenSequence, int] = field(default_factory=dict)  # without drafts
     drafts: Mapping[TokenSequence, int] = field(default_factory=dict)
-    guesses: Mapping[RequestSequence, int] = field(default_factory=dict)  # if it is the predictor's
+    guesses: Mapping[RequestSequence, int] = field(default_factory=dict)  # if it is a draft model's
     prompt_step: PromptStep | None = None
 
 
@@ -141,7 +141,7 @@ class Scheduler:
         replies = [sequence for sequence in chunks if sequence.wanted == 1]
         if guesses := self._drafts.prepare(replies, beside_prompts=len(replies) < len(chunks)):
             self._planned = _Planned(guesses=guesses)
-            return drafting_of(guesses)
+            return drafting_of(self._drafts.draft_model, guesses)
         parts = self._parts(chunks, with_drafts=True)
         self._planned = _Planned(
             counts={part.sequence: part.count for part in parts},

@@ -1,19 +1,17 @@
 """The multi-token predictor (MTP) that some checkpoints hold: one more layer, which shares the embeddings and head."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from leyden.backends.base import Batch, Tensor
+from leyden.backends.base import AttentionMask, Batch, Tensor
 from leyden.errors import CheckpointError
 from leyden.models.base import ModelState
 from leyden.models.decoder import Decoder
+from leyden.models.drafters.shortlist import Shortlist
 from leyden.models.layers.attention import Attention, AttentionConfig
 from leyden.models.layers.base import MixerConfig
 from leyden.models.layers.linear import Linear
 from leyden.models.layers.norm import RmsNorm
-
-COMMON_TOKENS = 32768  # ids are in order of merging, so these make up nearly all of a text
-_SMALL_HEAD_BYTES = 64 << 20  # below this, a shortlist would save next to nothing
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ class Mtp:
         self.hidden_norm = RmsNorm(names.hidden_norm, hidden, builder)
         self.projection = Linear(names.projection, hidden, 2 * hidden, builder)
         self.attention_norm = RmsNorm(names.attention_norm, hidden, builder)
-        self.attention = Attention(names.attention, config.attention, builder, first_position=1)
+        self.attention = Attention(names.attention, replace(config.attention, mask=AttentionMask(skip=1)), builder)
         self.mlp_norm = RmsNorm(names.mlp_norm, hidden, builder)
         self.mlp = config.mlp.build(names.mlp, builder)
         self.final_norm = RmsNorm(names.final_norm, hidden, builder)
@@ -88,7 +86,4 @@ class Mtp:
         return self.final_norm(x)
 
     def logits(self, hidden: Tensor, seen: Iterable[int]) -> Tensor:
-        head = self.head_weight
-        common = len(head.data) if head.data.nbytes < _SMALL_HEAD_BYTES else COMMON_TOKENS
-        rare_but_seen = [token for token in seen if token >= common]
-        return self.ops.shortlist(hidden, head, common, rare_but_seen)
+        return Shortlist.of(self.head_weight, seen).logits(self.ops, hidden, self.head_weight)

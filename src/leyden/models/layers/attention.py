@@ -1,15 +1,18 @@
-"""Grouped-query causal attention."""
+"""Grouped-query attention."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
-from leyden.backends.base import Batch, Rotary, Tensor
+from leyden.backends.base import CAUSAL, PAGE_TOKENS, AttentionMask, Batch, Rotary, StatePart, Tensor
 from leyden.checkpoint.config import Config
 from leyden.models.base import BlockKind, ModelState
 from leyden.models.layers.base import Builder, MixerConfig
 from leyden.models.layers.linear import Linear
 from leyden.models.layers.norm import RmsNorm
 from leyden.models.layers.rotary import head_dim
+
+MOST_WINDOWED_ROWS = 65  # of one sequence at a time, through a layer with a window: a token and the most drafts
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,8 @@ class AttentionConfig(MixerConfig):
     bias: bool  # on queries, keys and values
     head_norms: bool  # on queries and keys
     gated: bool  # each head's query is followed by a gate for its result
+    mask: AttentionMask = CAUSAL
+    sinks: bool = False
 
     @classmethod
     def parse(
@@ -44,14 +49,11 @@ class AttentionConfig(MixerConfig):
 
 
 class Attention:
-    """No token attends to the positions before `first_position`."""
-
     kind: BlockKind = "attention"
 
-    def __init__(self, name: str, config: AttentionConfig, builder: Builder, first_position: int = 0) -> None:
+    def __init__(self, name: str, config: AttentionConfig, builder: Builder) -> None:
         self.ops = builder.ops
         self.config = config
-        self.first_position = first_position
 
         hidden = builder.hidden_size
         q_width = config.heads * config.head_dim
@@ -65,7 +67,15 @@ class Attention:
         if config.head_norms:
             self.q_norm = RmsNorm(f"{name}.q_norm", config.head_dim, builder, heads=config.heads)
             self.k_norm = RmsNorm(f"{name}.k_norm", config.head_dim, builder, heads=config.kv_heads)
-        self.kv = builder.layout.declare_kv(builder.ops.page_bytes(config.kv_heads, config.head_dim))
+        self.sinks = builder.vector(f"{name}.attention_sink_bias", config.heads) if config.sinks else None
+
+        page_bytes = builder.ops.page_bytes(config.kv_heads, config.head_dim)
+        self.ring = config.mask.window > 0
+        if self.ring:
+            pages = math.ceil((config.mask.window - 1 + MOST_WINDOWED_ROWS) / PAGE_TOKENS)
+            self.kv = builder.layout.declare_in_slot(pages * page_bytes)
+        else:
+            self.kv = builder.layout.declare_kv(page_bytes)
 
     def __call__(self, x: Tensor, state: ModelState, batch: Batch) -> Tensor:
         ops, config = self.ops, self.config
@@ -74,7 +84,7 @@ class Attention:
             q, gate = ops.unzip(q, config.head_dim)
         q = self._norm_and_rotate(q, self.q_norm, batch)
         k = self._norm_and_rotate(self.k_proj(x), self.k_norm, batch)
-        y = ops.attention(q, k, self.v_proj(x), config.head_dim, state.pages.part(self.kv), batch, self.first_position)
+        y = ops.attention(q, k, self.v_proj(x), config.head_dim, self._cache(state), batch, config.mask, self.sinks)
         if config.gated:
             y = ops.sigmoid_gate(y, gate)
         return self.o_proj(y)
@@ -82,7 +92,10 @@ class Attention:
     def remember(self, x: Tensor, state: ModelState, batch: Batch) -> None:
         """Stores keys and values, for rows whose own result is not needed."""
         k = self._norm_and_rotate(self.k_proj(x), self.k_norm, batch)
-        self.ops.remember(k, self.v_proj(x), self.config.head_dim, state.pages.part(self.kv), batch)
+        self.ops.remember(k, self.v_proj(x), self.config.head_dim, self._cache(state), batch, self.ring)
+
+    def _cache(self, state: ModelState) -> StatePart:
+        return (state.slots if self.ring else state.pages).part(self.kv)
 
     def _norm_and_rotate(self, x: Tensor, norm: RmsNorm | None, batch: Batch) -> Tensor:
         if norm:

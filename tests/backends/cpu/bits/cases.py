@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from leyden.backends.base import Rotary, Segment
+from leyden.backends.base import AttentionMask, Rotary, Segment
 from leyden.backends.cpu import _kernels, backend
 from tests.backends.cpu.bits.inputs import Inputs
 from tests.backends.cpu.bits.pins import digest
@@ -176,10 +176,20 @@ def attention(ops, inputs, narrow, skip=0, prompt=270):
     ops = backend.CpuBackend(THREADS, ops.name, narrow)
 
     def op(q, k, v, pages, batch):
-        y = ops.attention(q, k, v, 19, pages, batch, skip)
+        y = ops.attention(q, k, v, 19, pages, batch, AttentionMask(skip))
         return np.nan_to_num(y) if skip else y  # a row that is skipped sees nothing
 
     return steps(ops, inputs, op, [38, 19, 19], ops.page_bytes(1, 19), prompt)
+
+
+def block_attention(ops, inputs, causal):
+    """With sinks, and a window that lies across two spans and the end of its ring."""
+    sinks, mask = inputs.floats(2), AttentionMask(window=70, causal=causal)
+    ring = np.zeros((1, 2 * ops.page_bytes(1, 19)), np.uint8)
+    pages = [0] * 5
+    ops.remember(inputs.floats(270, 19), inputs.floats(270, 19), 19, ring, ops.batch([Segment(270, 0, 0, pages)]), True)
+    q, k, v = (inputs.floats(8, width) for width in (38, 19, 19))
+    return [ops.attention(q, k, v, 19, ring, ops.batch([Segment(8, 270, 0, pages)]), mask, sinks), ring]
 
 
 def log_softmax(ops, inputs):
@@ -228,6 +238,8 @@ CASES = {
     "attention in 16 bits": partial(attention, narrow=False),
     "attention in 8 bits": partial(attention, narrow=True),
     "attention with a skip": partial(attention, narrow=False, skip=1, prompt=9),
+    "attention in a window": partial(block_attention, causal=True),
+    "attention within a block": partial(block_attention, causal=False),
     "log_softmax": log_softmax,
     "sample": sample,
 }

@@ -2,6 +2,7 @@
 
 A layer's part of a page is, for each KV head, its keys and then its values, each [PAGE_TOKENS, head_dim]. If they are
 int8, each is followed by a float32 scale for each token. `pages` begins with where each segment's own list begins.
+With a RING of so many pages, the cache is a part of the slots, and `pages` is the table of slots.
 """
 
 import math
@@ -20,6 +21,7 @@ _MOST_SPANS = tl.constexpr(layout.MOST_SPANS)
 _QUERY_ROWS = tl.constexpr(layout.QUERY_ROWS)
 _NO_END = tl.constexpr(2**31 - 1)
 _LEAST_SCORE = tl.constexpr(-1e30)  # finite, so that a span in which a row sees nothing leaves that row as it is
+_MOST_EXPONENT = tl.constexpr(126.0)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _TURN = tl.constexpr(math.tau)
 
@@ -28,6 +30,12 @@ _TURN = tl.constexpr(math.tau)
 def _position(segments: tl.tensor, segment: tl.tensor, row: tl.tensor) -> tl.tensor:
     first, _, position, _ = load_segment(segments, segment)
     return position + row - first
+
+
+@triton.jit
+def _end(segments: tl.tensor, segment: tl.tensor) -> tl.tensor:
+    _, count, position, _ = load_segment(segments, segment)
+    return position + count
 
 
 @triton.jit
@@ -77,6 +85,19 @@ def rope(
 
 
 @triton.jit
+def _page(
+    pages: tl.tensor, segment: tl.tensor, position: tl.tensor, SHEETS: tl.constexpr, RING: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The frame that holds a position, and the first of its page's sheets there."""
+    number = position // _PAGE_TOKENS
+    if RING:
+        frame, first_sheet = tl.load(pages + 2 * segment), number % RING * SHEETS
+    else:
+        frame, first_sheet = tl.load(pages + tl.load(pages + segment) + number), 0
+    return frame, first_sheet
+
+
+@triton.jit
 def _sheet(
     cache: tl.tensor, cache_stride: tl.tensor, frame: tl.tensor, index: tl.tensor, HEAD_DIM: tl.constexpr
 ) -> tl.tensor:
@@ -94,7 +115,7 @@ def _scales(sheet: tl.tensor, HEAD_DIM: tl.constexpr) -> tl.tensor:
 def remember(
     k: tl.tensor, k_stride: tl.int32, v: tl.tensor, v_stride: tl.int32, cache: tl.tensor, cache_stride: tl.int32,
     pages: tl.tensor, segments: tl.tensor, row_segments: tl.tensor,
-    SHEETS: tl.constexpr, HEAD_DIM: tl.constexpr, SHEETS_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
+    SHEETS: tl.constexpr, HEAD_DIM: tl.constexpr, RING: tl.constexpr, SHEETS_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """The grid is (rows, sheets)."""
     row = tl.program_id(0)
@@ -102,10 +123,13 @@ def remember(
     if segment < 0:
         return
     position = _position(segments, segment, row)
-    frame = tl.load(pages + tl.load(pages + segment) + position // _PAGE_TOKENS)
+    if RING:  # noqa: SIM102  (the first is settled when it is compiled)
+        if _end(segments, segment) - position > RING * _PAGE_TOKENS:  # a later row has its place
+            return
+    frame, first_sheet = _page(pages, segment, position, SHEETS, RING)
     token = position % _PAGE_TOKENS
     index = tl.program_id(1) * SHEETS_BLOCK + tl.arange(0, SHEETS_BLOCK)[:, None]
-    sheet = _sheet(cache, cache_stride, frame, index, HEAD_DIM)
+    sheet = _sheet(cache, cache_stride, frame, first_sheet + index, HEAD_DIM)
 
     column = tl.arange(0, BLOCK)[None, :]
     inside = (index < SHEETS) & (column < HEAD_DIM)
@@ -150,6 +174,11 @@ def _fold(
 
 
 @triton.jit
+def _sink_mass(sinks: tl.tensor, head: tl.tensor, present: tl.tensor, top: tl.tensor) -> tl.tensor:
+    return tl.exp2(tl.minimum(tl.load(sinks + head, present, 0.0) * _LOG2_E - top, _MOST_EXPONENT))
+
+
+@triton.jit
 def _store_result(
     y: tl.tensor, rounded: tl.tensor, offsets: tl.tensor, mass: tl.tensor, total: tl.tensor, inside: tl.tensor
 ) -> None:
@@ -162,8 +191,10 @@ def _store_result(
 def attend(
     q: tl.tensor, q_stride: tl.int32, cache: tl.tensor, cache_stride: tl.int32,
     pages: tl.tensor, segments: tl.tensor, row_segments: tl.tensor, skip: tl.int32,
-    span_sums: tl.tensor, span_totals: tl.tensor, lanes: tl.int32, y: tl.tensor, rounded: tl.tensor, y_stride: tl.int32,
+    span_sums: tl.tensor, span_totals: tl.tensor, lanes: tl.int32,
+    sinks: tl.tensor, y: tl.tensor, rounded: tl.tensor, y_stride: tl.int32,
     HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
+    RING: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr, SINKS: tl.constexpr,
     GROUP_BLOCK: tl.constexpr, KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The grid is (rows, KV heads times blocks of values, lanes). A tile is a GROUP of heads for a few tokens.
@@ -178,7 +209,7 @@ def attend(
         return
     first, count, position, _ = load_segment(segments, segment)
     start = first_row - first
-    end = position + tl.minimum(start + TOKENS, count)
+    end = position + (tl.minimum(start + TOKENS, count) if CAUSAL else count)
     span = tl.program_id(2)
     if (start % TOKENS != 0) | (_span_start(span) >= end):
         return
@@ -196,7 +227,7 @@ def attend(
 
     own_queries = (row_of(q, row, q_stride) + head * HEAD_DIM)[:, None] + key_column[None, :]
     queries = narrowed(tl.load(own_queries, present[:, None] & (key_column < HEAD_DIM)[None, :], 0.0), tl.float16)
-    own_pages = pages + tl.load(pages + segment)
+    begin = tl.maximum(position + start + 1 - WINDOW, 0) if WINDOW else 0  # of what any of its rows sees
 
     top = tl.full((_QUERY_ROWS,), _LEAST_SCORE, tl.float32)
     mass = tl.zeros((_QUERY_ROWS,), tl.float32)
@@ -205,17 +236,22 @@ def attend(
         span_top = tl.full((_QUERY_ROWS,), _LEAST_SCORE, tl.float32)
         span_mass = tl.zeros((_QUERY_ROWS,), tl.float32)
         span_total = tl.zeros((_QUERY_ROWS, VALUE_BLOCK), tl.float32)
-        for first_key in range(_span_start(span), tl.minimum(_span_start(span + 1), end), KEYS):
-            frame = tl.load(own_pages + first_key // _PAGE_TOKENS)
+        span_begin = tl.maximum(_span_start(span), begin // KEYS * KEYS)
+        for first_key in range(span_begin, tl.minimum(_span_start(span + 1), end), KEYS):
+            frame, first_sheet = _page(pages, segment, first_key, 2 * HEADS // GROUP, RING)
             key = first_key + tl.arange(0, KEYS)
             in_page = first_key % _PAGE_TOKENS + tl.arange(0, KEYS)
-            key_sheet = _sheet(cache, cache_stride, frame, 2 * kv_head, HEAD_DIM)
-            value_sheet = _sheet(cache, cache_stride, frame, 2 * kv_head + 1, HEAD_DIM)
-            keys = _recall(key_sheet, in_page, key_column, key < end, HEAD_DIM)
-            values = _recall(value_sheet, in_page, value_column, key < end, HEAD_DIM)
+            written = (key >= begin) & (key < end) if WINDOW else key < end
+            key_sheet = _sheet(cache, cache_stride, frame, first_sheet + 2 * kv_head, HEAD_DIM)
+            value_sheet = _sheet(cache, cache_stride, frame, first_sheet + 2 * kv_head + 1, HEAD_DIM)
+            keys = _recall(key_sheet, in_page, key_column, written, HEAD_DIM)
+            values = _recall(value_sheet, in_page, value_column, written, HEAD_DIM)
 
+            seen = (key[None, :] >= skip) & (key[None, :] <= (own_position[:, None] if CAUSAL else end - 1))
+            if WINDOW:
+                seen &= key[None, :] > own_position[:, None] - WINDOW
             scores = tl.dot(queries, tl.trans(keys)) * (_LOG2_E * HEAD_DIM**-0.5)
-            scores = tl.where((key[None, :] >= skip) & (key[None, :] <= own_position[:, None]), scores, -INFINITY)
+            scores = tl.where(seen, scores, -INFINITY)
             new_top = tl.maximum(span_top, tl.max(scores, 1))
             weights = tl.exp2(scores - new_top[:, None])
             shrink = tl.exp2(span_top - new_top)
@@ -231,6 +267,8 @@ def attend(
             tl.store(span_totals + entry[:, None] * HEAD_DIM + value_column[None, :], span_total, inside)
         span += lanes
     if lanes == 1:
+        if SINKS:
+            mass += _sink_mass(sinks, head, present, top)
         offsets = (row.to(tl.int64) * y_stride + head * HEAD_DIM)[:, None] + value_column[None, :]
         _store_result(y, rounded, offsets, mass, total, inside)
 
@@ -238,8 +276,9 @@ def attend(
 @kernel
 def merge(
     span_sums: tl.tensor, span_totals: tl.tensor, segments: tl.tensor, row_segments: tl.tensor,
-    y: tl.tensor, rounded: tl.tensor, y_stride: tl.int32,
-    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, HEADS_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
+    sinks: tl.tensor, y: tl.tensor, rounded: tl.tensor, y_stride: tl.int32,
+    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, CAUSAL: tl.constexpr, SINKS: tl.constexpr,
+    HEADS_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """The grid is (rows, heads)."""
     row = tl.program_id(0)
@@ -247,7 +286,8 @@ def merge(
     if segment < 0:
         return
     starts = _span_start(tl.arange(0, _MOST_SPANS))
-    spans = tl.sum((starts <= _position(segments, segment, row)).to(tl.int32))
+    last_seen = _position(segments, segment, row) if CAUSAL else _end(segments, segment) - 1
+    spans = tl.sum((starts <= last_seen).to(tl.int32))
     head = tl.program_id(1) * HEADS_BLOCK + tl.arange(0, HEADS_BLOCK)
     present = head < HEADS
     column = tl.arange(0, BLOCK)[None, :]
@@ -262,4 +302,6 @@ def merge(
         span_mass = tl.load(span_sums + 2 * entry + 1, present, 0.0)
         span_total = tl.load(span_totals + entry[:, None] * HEAD_DIM + column, inside, 0.0)
         top, mass, total = _fold(top, mass, total, span_top, span_mass, span_total)
+    if SINKS:
+        mass += _sink_mass(sinks, head, present, top)
     _store_result(y, rounded, row * y_stride + head[:, None] * HEAD_DIM + column, mass, total, inside)
