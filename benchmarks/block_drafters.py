@@ -13,7 +13,10 @@ from benchmarks.tables import spread, target
 from leyden.engine.engine import Engine
 from leyden.engine.types import Request, Sampling
 
-PUBLISHED_TOKENS_A_STEP = {"dflash": {3: 2.73, 7: 3.41}, "dspark": {1: 1.83, 7: 3.69}}  # NVIDIA's benchmarks assume these
+PUBLISHED_TOKENS_A_STEP = {
+    "dflash": {3: 2.73, 7: 3.41},
+    "dspark": {1: 1.83, 7: 3.69},
+}  # NVIDIA's benchmarks assume these
 MOST_DRAFTING, MOST_PROMPT_LOSS = 0.5, 0.04
 _PROMPT_TOKENS = 1024
 

@@ -74,10 +74,20 @@ def step_costs(
     return verifying, drafting
 
 
-def against_off(name: str, folder: Path, threads: int, requests: list[Request], rounds: int, least: float, drafter: Path | None = None) -> bool:
+def against_off(
+    name: str,
+    folder: Path,
+    threads: int,
+    requests: list[Request],
+    rounds: int,
+    least: float,
+    drafter: Path | None = None,
+) -> bool:
     speeds, ratios = [], []
     for round in range(rounds):
-        off, auto = lanes = [Lane(engine_of(folder, threads, setting, drafter), requests) for setting in ("off", "auto")]
+        off, auto = lanes = [
+            Lane(engine_of(folder, threads, setting, drafter), requests) for setting in ("off", "auto")
+        ]
         race(*lanes[:: -1 if round % 2 else 1])
         if off.ids != auto.ids:
             sys.exit(f"{name}: drafts changed the answer.")

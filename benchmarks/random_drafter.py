@@ -33,7 +33,9 @@ def config_of(kind: str, **changes: object) -> dict:
     config = _BOTH | _OWN[kind] | changes
     window = config["sliding_window"]
     own_kinds = "layer_types" in config
-    config.setdefault("layer_types", ["sliding_attention" if window else "full_attention"] * config["num_hidden_layers"])
+    config.setdefault(
+        "layer_types", ["sliding_attention" if window else "full_attention"] * config["num_hidden_layers"]
+    )
     nested = {key: config[key] for key in ("target_layer_ids", "mask_token_id", "sample_from_anchor")}
     nested |= {"causal": config["dflash_query_causal"], "use_swa": bool(window) and not own_kinds}
     return config | {"dflash_config": nested | ({"swa_window_size": window} if window else {})}

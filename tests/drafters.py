@@ -53,7 +53,9 @@ def _widened(tensors):
     for name, codes in tensors.items():
         if codes.dtype == torch.uint8:
             values = E2M1[torch.stack([codes & 15, codes >> 4], -1).long()].reshape(len(codes), -1, 16)
-            floats[name] = (values * tensors[f"{name}_scale"].float()[..., None]).flatten(1) * tensors[f"{name}_scale_2"]
+            floats[name] = (values * tensors[f"{name}_scale"].float()[..., None]).flatten(1) * tensors[
+                f"{name}_scale_2"
+            ]
     return floats
 
 
@@ -63,7 +65,7 @@ def mask_of(config, anchors, block, context, sliding=True):
     anchor, earlier = torch.tensor(anchors)[rows // block], torch.arange(context)
     window = (sliding and config["sliding_window"]) or 1 << 30
     of_context = (earlier < anchor) & (earlier > anchor + rows % block - window)
-    of_blocks = (rows // block == rows.T // block) & ((rows.T <= rows) | (not config["dflash_query_causal"]))
+    of_blocks = (rows // block == rows.T // block) & ((rows >= rows.T) | (not config["dflash_query_causal"]))
     return torch.where(torch.cat([of_context, of_blocks], 1), 0, -torch.inf)[None, None]
 
 
@@ -95,7 +97,9 @@ class PublishersDrafter:
         """The block's hidden rows and its greedy drafts, after the positions that `taps` has."""
         config, module, context = self.config, self.module, taps.shape[1]
         block = [anchor] + [config["mask_token_id"]] * (count - config["sample_from_anchor"])
-        masks = [mask_of(config, [context], len(block), context, kind != "full_attention") for kind in config["layer_types"]]
+        masks = [
+            mask_of(config, [context], len(block), context, kind != "full_attention") for kind in config["layer_types"]
+        ]
         hooks = [
             layer.register_forward_pre_hook(lambda _, inputs, mask=mask: (*inputs[:3], mask))
             for layer, mask in zip(module.layers, masks, strict=True)

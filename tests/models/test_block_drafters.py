@@ -26,7 +26,9 @@ MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window
 def drafts_beside_the_publishers(monkeypatch, target, oracle, folder, prompt_tokens=245, **options):
     """Each block of a reply in which some drafts are accepted. It crosses a span, and a ring goes round twice."""
     rng = random.Random(0)
-    request = Request(0, rng.choices(range(2, 250), k=prompt_tokens), Sampling(temperature=0, max_tokens=20, ignore_eos=True))
+    request = Request(
+        0, rng.choices(range(2, 250), k=prompt_tokens), Sampling(temperature=0, max_tokens=20, ignore_eos=True)
+    )
     plain = alone(Engine(target, EngineOptions(speculate="off", kernels=options.get("kernels"))), request)
     text, spy = [*request.prompt, *(output.id for output in plain)], Spy(monkeypatch)
     engine = Engine(target, EngineOptions(speculate=7, drafter=folder, **options))
@@ -51,7 +53,9 @@ def drafts_beside_the_publishers(monkeypatch, target, oracle, folder, prompt_tok
     ],
 )
 @pytest.mark.usefixtures("float_arithmetic")
-def test_hidden_rows_and_drafts_are_the_publishers(request, monkeypatch, tmp_path, model, kind, changes, kernels, tolerance):
+def test_hidden_rows_and_drafts_are_the_publishers(
+    request, monkeypatch, tmp_path, model, kind, changes, kernels, tolerance
+):
     target = request.getfixturevalue(model)
     folder, same = drafter_for(target, tmp_path, kind, **changes), []
     for ours, theirs in drafts_beside_the_publishers(monkeypatch, target, target, folder, kernels=kernels):
@@ -63,7 +67,9 @@ def test_hidden_rows_and_drafts_are_the_publishers(request, monkeypatch, tmp_pat
 @pytest.mark.parametrize("kind", KINDS)
 def test_so_they_are_in_nvfp4(monkeypatch, tmp_path, tiny_nvfp4, tiny_bf16, kind):
     folder = drafter_for(tiny_nvfp4, tmp_path, kind, nvfp4=True, has_embed_tokens=False, target_layer_ids=[1, 5, 8])
-    for ours, theirs in drafts_beside_the_publishers(monkeypatch, tiny_nvfp4, tiny_bf16, folder, 30, kernels="reference"):
+    for ours, theirs in drafts_beside_the_publishers(
+        monkeypatch, tiny_nvfp4, tiny_bf16, folder, 30, kernels="reference"
+    ):
         assert_allclose(ours[0], theirs[0], atol=5e-4, rtol=0)
         assert ours[1] == theirs[1]
 
@@ -117,7 +123,9 @@ def test_a_drafter_that_does_not_suit_is_refused_in_one_sentence(hybrid, tmp_pat
     assert ". " not in str(refusal.value)
 
 
-@pytest.mark.parametrize("command", [["chat"], ["chat", "--force"], ["serve", "--port", 0], ["fit"], ["up", "--dry-run"]])
+@pytest.mark.parametrize(
+    "command", [["chat"], ["chat", "--force"], ["serve", "--port", 0], ["fit"], ["up", "--dry-run"]]
+)
 def test_a_drafter_is_no_model(hybrid, tmp_path, command):
     for drafter in (drafter_for(hybrid, tmp_path, "dflash"), "lightning-dspark"):
         with pytest.raises(LeydenError, match=f"^{drafter} is a drafter and not a model; give it with --drafter"):

@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 
@@ -61,7 +62,7 @@ def test_so_it_does_with_a_block_drafter(hybrid, tmp_path, monkeypatch, kind, sp
 @pytest.mark.parametrize("place", [["--recipe", "leyden/cpu"], ["--runtime", "leyden", "--gpu", "h100"]])
 def test_lightnings_drafters_by_the_published_figures(monkeypatch, place):
     monkeypatch.setattr(machine, "memory_limit", lambda: 64 << 30)
-    monkeypatch.setattr("leyden.cli.fit._measured", lambda choice: choice)
+    monkeypatch.setattr(sys.modules["leyden.cli.fit"], "_measured", lambda choice: choice)
     mtp, dflash, dspark = (
         fitted("lightning", *place, "--context", 65536, "--speculate", speculate)["drafter_bytes"]
         for speculate in ("auto", "dflash", "dspark")

@@ -38,7 +38,9 @@ def compiled(selftest, monkeypatch, target, launches, status=0):
 def test_every_kernel_compiles_for_an_h100_within_the_budgets(selftest, monkeypatch):
     launches = selftest.variants.variants(TARGETS["sm_90"])
     products = [own for own in launches if own.kernel == "products.linear" and format_of(own) in ("NVFP4", "FP8")]
-    in_a_ring = first_of_each_kernel([own for own in launches if own.constants.get("RING") or own.constants.get("SINKS")])
+    in_a_ring = first_of_each_kernel(
+        [own for own in launches if own.constants.get("RING") or own.constants.get("SINKS")]
+    )
     assert len(in_a_ring) == 3
     report = compiled(selftest, monkeypatch, "sm_90", products + first_of_each_kernel(launches) + in_a_ring)
     assert 250 < report["launches_a_token"] <= 300

@@ -78,7 +78,10 @@ def test_a_trained_drafters_drafts_are_accepted(parrot, plain, tmp_path, kind):
         accepted, rejected = both((plain, drafting), OPENING)
         assert accepted >= 40  # of 42, in six steps
         assert both((plain, drafting), OPENING) == [accepted, rejected]  # from the cache
-        for untaught in ({"messages": [LEGS], "structured_outputs": {"json": TOTAL}}, {"messages": [ASK], "tools": TOOLS}):
+        for untaught in (
+            {"messages": [LEGS], "structured_outputs": {"json": TOTAL}},
+            {"messages": [ASK], "tools": TOOLS},
+        ):
             assert both((plain, drafting), untaught)[1] > 0
 
     if kind == "dspark":

@@ -30,7 +30,9 @@ Speculate = Annotated[
 BlockDrafter = Annotated[
     str | None,
     typer.Option(
-        "--drafter", metavar="NAME_OR_FOLDER", help="A DFlash or DSpark drafter for the model, such as lightning-dspark."
+        "--drafter",
+        metavar="NAME_OR_FOLDER",
+        help="A DFlash or DSpark drafter for the model, such as lightning-dspark.",
     ),
 ]
 

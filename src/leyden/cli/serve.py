@@ -10,7 +10,17 @@ from typing import Annotated
 import typer
 
 from leyden.cli import vllm_flags
-from leyden.cli.options import BlockDrafter, Device, Force, MaxModelLen, Model, Speculate, Threads, size_option, speculation
+from leyden.cli.options import (
+    BlockDrafter,
+    Device,
+    Force,
+    MaxModelLen,
+    Model,
+    Speculate,
+    Threads,
+    size_option,
+    speculation,
+)
 from leyden.keys import UNNAMED, checked_key, read_or_create_keys
 
 log = logging.getLogger(__name__)
@@ -90,7 +100,9 @@ def serve(
     if cache_dir_size is not None and not cache_dir:
         raise typer.BadParameter("it needs --cache-dir.", param_hint="--cache-dir-size")
     if speculative_config and (speculate != "auto" or drafter):
-        raise typer.BadParameter(f"it contradicts --{'drafter' if drafter else 'speculate'}.", param_hint="--speculative-config")
+        raise typer.BadParameter(
+            f"it contradicts --{'drafter' if drafter else 'speculate'}.", param_hint="--speculative-config"
+        )
     if hf_overrides and rope_scaling:
         raise typer.BadParameter("it contradicts --rope-scaling.", param_hint="--hf-overrides")
     log_to_stderr()

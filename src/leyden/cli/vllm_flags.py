@@ -98,7 +98,7 @@ def log_passed_over(context: typer.Context) -> None:
 
 
 def speculation_of(config: str) -> tuple[str, str | None]:
-    """The values for --speculate and --drafter. Drafts never change an answer, so another drafter can stand in for one."""
+    """The values for --speculate and --drafter. Drafts never change an answer, so any drafter can stand in."""
     settings = _value_of(config)
     drafts = settings.get("num_speculative_tokens", "auto") if isinstance(settings, dict) else None
     if drafts != "auto" and type(drafts) is not int:

@@ -33,7 +33,7 @@ class Checkpoints:
 
     @property
     def sizes(self) -> Sizes:
-        return Sizes(sum(weights.mapped_bytes for weights in self), tensors=sum(map(len, self)))
+        return Sizes(sum(weights.mapped_bytes for weights in self), tensors=len(self.weights))
 
     @property
     def used_bytes(self) -> int:

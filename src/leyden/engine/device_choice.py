@@ -36,9 +36,7 @@ def choose_device(checkpoints: Checkpoints, options: EngineOptions) -> RealDevic
     return device
 
 
-def choose_backend(
-    checkpoints: Checkpoints, options: EngineOptions, threads: int
-) -> tuple[Backend, str | None]:
+def choose_backend(checkpoints: Checkpoints, options: EngineOptions, threads: int) -> tuple[Backend, str | None]:
     """With the reason, if `auto` came to the CPU."""
     chosen = choose_device(checkpoints, options)
     if not (chosen is None or isinstance(chosen, str)):
@@ -62,15 +60,15 @@ def _gpu_for_auto(checkpoints: Checkpoints, options: EngineOptions) -> RealDevic
     return verdicts.objection(device, _FIRST_GPU) or device
 
 
-def _require_room(
-    device: RealDevice, checkpoints: Checkpoints, options: EngineOptions, context: int
-) -> None:
+def _require_room(device: RealDevice, checkpoints: Checkpoints, options: EngineOptions, context: int) -> None:
     """Before any weight is read. It also refuses the formats and shapes that the GPU's kernels lack."""
     ops = null_backend(narrow_kv=options.narrow_kv)
     model, predictor, block_drafter = checkpoints.build(ops)
     model.embed([0])
     assert isinstance(ops.device, NullDevice)
-    needed = ops.device.allocated_bytes + gpu_memory_for(checkpoints, options, predictor is not None).least_bytes(context)
+    needed = ops.device.allocated_bytes + gpu_memory_for(checkpoints, options, predictor is not None).least_bytes(
+        context
+    )
     free = usable_bytes(device, options)
     if needed > free:
         without_drafts = "pass --speculate off, " if predictor or block_drafter else ""

@@ -48,7 +48,7 @@ def thread_count(asked: int | None) -> int:
 
 @dataclass(frozen=True)
 class WholePass:
-    """Through every block. It gives the hidden rows for the head, and then the outputs of the blocks that are tapped."""
+    """Through every block. It gives the hidden rows for the head, and then the tapped blocks' outputs."""
 
     loaded: "weakref.ref[LoadedModel]"  # whose back end keeps the passes that it has recorded
 

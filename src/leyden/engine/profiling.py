@@ -13,13 +13,12 @@ from leyden.backends.cpu.metered import MeteredBackend
 from leyden.backends.gpu.backend import GpuBackend
 from leyden.backends.gpu.devices.base import RealDevice
 from leyden.backends.work import Work
-from leyden.checkpoint.weights import Weights
+from leyden.engine.checkpoints import Checkpoints
 from leyden.engine.device_choice import choose_device, kernels_asked_for
 from leyden.engine.engine import Engine
 from leyden.engine.loading import thread_count
 from leyden.engine.types import EngineOptions, Failure, Request, Sampling
 from leyden.errors import LeydenError
-from leyden.models import architecture
 
 _Works = defaultdict[str, Work]
 
@@ -70,8 +69,7 @@ class _GpuMeter:
 
 class Profiler:
     def __init__(self, folder: Path, options: EngineOptions) -> None:
-        weights = Weights(folder)
-        chosen = choose_device(architecture(weights.config()), weights, options)
+        chosen = choose_device(Checkpoints(folder, options), options)
         self._meter: _Meter = _CpuMeter(options) if chosen is None or isinstance(chosen, str) else _GpuMeter(chosen)
         self._engine = Engine(folder, options, self._meter.ops)
         self.place = replace(self._engine.info, why_cpu=chosen if isinstance(chosen, str) else None).place

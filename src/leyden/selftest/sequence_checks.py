@@ -174,7 +174,11 @@ def block_attention(
     other_pages = [len(pages) + page for page in range(blocks_of(company, PAGE_TOKENS))]
     widths = [heads * head_dim, kv_heads * head_dim, kv_heads * head_dim]
     known = min(start, (ring_pages + 1) * PAGE_TOKENS) if ring else start  # more than a ring holds
-    past, x, sinks = normal(rng, known, sum(widths[1:])), normal(rng, count + company, sum(widths)), 3 * normal(rng, heads)
+    past, x, sinks = (
+        normal(rng, known, sum(widths[1:])),
+        normal(rng, count + company, sum(widths)),
+        3 * normal(rng, heads),
+    )
 
     def attended(on: Backend, *segments: Segment) -> Floats:
         part_bytes = ring_pages * on.page_bytes(kv_heads, head_dim)

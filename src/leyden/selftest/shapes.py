@@ -84,7 +84,9 @@ _DRAFTER = {
     "target_layer_ids": [0, 0, 1, 1, 2, 2], "sample_from_anchor": False,
 }  # fmt: skip
 # Lightning's block drafters, with one layer, for a Lightning of three blocks or more.
-DFLASH = Shape(_DRAFTER | {"architectures": ["DFlashDraftModel"]}, {"fc": "NVFP4", "mlp": "NVFP4", "w2": "NVFP4", "": "BF16"})
+DFLASH = Shape(
+    _DRAFTER | {"architectures": ["DFlashDraftModel"]}, {"fc": "NVFP4", "mlp": "NVFP4", "w2": "NVFP4", "": "BF16"}
+)
 DSPARK = DFLASH.changed(
     architectures=["Qwen3DSparkModel"], use_swa=True, sliding_window=1024, causal=True, attention_sink_bias=True,
     markov_rank=512,

@@ -1,6 +1,6 @@
 """The launches that stand for all that the back end makes, gathered by running it on a device that only takes notes.
 
-A kernel is compiled for each model's sizes. These are Lightning's, in every format, its drafters', Qwen's and a Llama's.
+A kernel is compiled for each model's sizes. These are Lightning's in every format, its drafters', Qwen's and a Llama's.
 """
 
 from collections.abc import Iterator

@@ -419,7 +419,9 @@ def test_a_blocks_attention(ops, rng, mask, ring_pages, position, narrow):
     found = prepared(ops)(*both)
     assert_allclose(found, prepared(REFERENCE)(*both), atol=3e-2 if narrow else 3e-5, equal_nan=False)
     attend, count = prepared(CpuBackend(1, ops.name, narrow)), 1 if mask.causal else rows
-    pieces = [attend(range(at, at + count), Segment(count, at, 1, pages)) for at in range(position, position + rows, count)]
+    pieces = [
+        attend(range(at, at + count), Segment(count, at, 1, pages)) for at in range(position, position + rows, count)
+    ]
     assert_array_equal(np.concatenate(pieces), found[2:])
 
 

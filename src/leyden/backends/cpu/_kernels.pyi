@@ -94,7 +94,9 @@ class Cpu:
         self, q: _F, k: _F, v: _F, dt: _F, beta: _F, a: _F, dt_bias: _F, key_heads: int, tiled: bool,
         states: _F, layout: Layout, y: _F, /
     ) -> None: ...  # fmt: skip
-    def remember(self, k: _F, v: _F, head_dim: int, cache: NDArray[np.uint8], layout: Layout, ring: bool, /) -> None: ...
+    def remember(
+        self, k: _F, v: _F, head_dim: int, cache: NDArray[np.uint8], layout: Layout, ring: bool, /
+    ) -> None: ...
     def attention(
         self, q: _F, k: _F, v: _F, head_dim: int, cache: NDArray[np.uint8], layout: Layout, skip: int, window: int,
         causal: bool, sinks: _F, y: _F, /

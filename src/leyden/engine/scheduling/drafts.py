@@ -46,9 +46,7 @@ class DraftSchedule:
         for reply, wish in self._wishes(replies, beside_prompts).items():
             if length := self._states.reserve_drafts(reply, wish.length):
                 self._offers[reply] = _Offer(wish.drafter, length)
-        return {
-            reply: offer.length for reply, offer in self._offers.items() if isinstance(offer.drafter, ModelDrafter)
-        }
+        return {reply: offer.length for reply, offer in self._offers.items() if isinstance(offer.drafter, ModelDrafter)}
 
     @property
     def draft_model(self) -> DraftModelKind:

@@ -18,7 +18,7 @@ from leyden.models.layers.norm import RmsNorm
 
 
 class MarkovHead:
-    """DSpark's bias on a draft's logits, from the token before it. The rows of a block cannot see each other's picks."""
+    """DSpark's bias on a draft's logits, from the token before it. A block's rows cannot see each other's picks."""
 
     def __init__(self, config: BlockDrafterConfig, builder: Builder) -> None:
         self.ops = builder.ops

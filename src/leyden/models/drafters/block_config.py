@@ -26,7 +26,7 @@ def is_drafter(config: Config) -> bool:
 def refuse_as_a_model(config: Config) -> None:
     if is_drafter(config):
         raise CheckpointError(
-            f"{config.path.parent} is a drafter and not a model; give it with --drafter, beside the model that it is for."
+            f"{config.path.parent} is a drafter and not a model; give it with --drafter, beside its model."
         )
 
 
