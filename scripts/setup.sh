@@ -76,6 +76,7 @@ test_tools() {
   fi
   if command -v apt-get >/dev/null && ! command -v clang++ >/dev/null; then packages+=(clang); fi
   if grep -qs '^ID=debian' /etc/os-release && ! command -v chromium >/dev/null; then packages+=(chromium); fi
+  if command -v apt-get >/dev/null && ! command -v systemd-analyze >/dev/null; then packages+=(systemd); fi
   [ ${#packages[@]} = 0 ] || need "the tests' tools" "${packages[@]}"
   programs temporalio-cli:temporal docker-compose:docker-compose nodejs:node
   node_clients

@@ -74,9 +74,10 @@ def wait_for(condition, seconds=60):
 
 @contextmanager
 def server(folder, log, *flags, first="", env=None):
-    """`first` is Python that its process runs before the command, as to shorten a deadline."""
+    """Without a folder, of all models. `first` is Python that runs before the command, as to shorten a deadline."""
     with log.open("w") as file:
-        arguments = command("serve", folder, "--port", 0, "--served-model-name", "m", *flags)
+        model = [folder, "--served-model-name", "m"] if folder else []
+        arguments = command("serve", *model, "--port", 0, *flags)
         if first:
             arguments[1:3] = ["-c", f"{first}\nfrom leyden.cli import main\nmain()"]
         process = subprocess.Popen(arguments, stderr=file, env=env)

@@ -6,12 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from itertools import islice
 
+import psutil
+import pydantic
 import pytest
 import safetensors.torch
 import torch
 import transformers
 
 from leyden import LLM, LeydenError, Sampling
+from tests.server import scripts
 from tests.server.faults.model_files import (
     FORMS,
     HARMLESS,
@@ -43,6 +46,48 @@ def test_replies_open_together_are_the_same_as_alone(hybrid):
     assert list(zip(*(llm.complete(p, sampling) for p in prompts), strict=True)) == list(zip(*alone, strict=True))
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda prompt: list(llm.complete(prompt, sampling)), prompts)) == alone
+
+
+def test_a_whole_reply_with_its_usage_stops_and_schemas(parrot):
+    class Legs(pydantic.BaseModel):
+        total: int = pydantic.Field(ge=0, le=99)
+
+    greedy = Sampling(temperature=0)
+    with LLM(parrot) as llm:
+        deltas = list(llm.chat([scripts.ASK], greedy, tools=scripts.TOOLS))
+        call = llm.ask([scripts.ASK], greedy, tools=scripts.TOOLS)
+        assert (call.reasoning, call.finish_reason) == (scripts.THOUGHT, "tool_calls")
+        assert call.usage.completion_tokens == len(deltas) > call.usage.reasoning_tokens > 0
+        assert call.usage.prompt_tokens > call.usage.cached_tokens > 0
+        assert llm.ask([scripts.ASK, call.message, scripts.RESULT], greedy, tools=scripts.TOOLS).text == scripts.ANSWER
+
+        assert llm.ask("Hello!", greedy, stop="can I").text == scripts.GREETING.partition("can I")[0]
+        total = llm.ask([scripts.LEGS], greedy, schema=scripts.TOTAL).value["total"]
+        assert llm.ask([scripts.LEGS], greedy, schema=Legs).value == Legs(total=total)
+        with pytest.raises(LeydenError, match="cut off"):
+            _ = llm.ask([scripts.LEGS], Sampling(max_tokens=2), schema=Legs).value
+        for wrong in ({"schema": Legs(total=1)}, {"schema": {"enum": {1}}}, {"stop": [1]}):
+            with pytest.raises(LeydenError, match=r"^(schema|stop) "):
+                llm.chat("Hello!", **wrong)
+
+
+def test_closing_gives_the_weights_back_and_ends_open_replies(hybrid, tmp_path):
+    shutil.copytree(hybrid, tmp_path, dirs_exist_ok=True)
+
+    def is_mapped():
+        return any(mapping.path.startswith(str(tmp_path)) for mapping in psutil.Process().memory_maps())
+
+    with LLM(tmp_path, speculate="off") as llm:
+        read = []
+        reply = llm.complete([2] * 3000, ENDLESS, on_progress=lambda done, total: read.append((done, total)))
+        next(reply)
+        assert is_mapped()
+    assert (read[-1][1], read) == (3000, sorted(read))
+    assert not is_mapped()
+    llm.close()
+    for use in (lambda: list(reply), lambda: llm.ask("a")):
+        with pytest.raises(LeydenError, match="closed"):
+            use()
 
 
 def test_a_reply_ends_where_the_context_does(hybrid):

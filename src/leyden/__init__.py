@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from leyden.errors import LeydenError
 
-__all__ = ["LLM", "Delta", "LeydenError", "Sampling"]
+__all__ = ["LLM", "Answer", "Delta", "LeydenError", "Sampling", "Usage"]
 
 if TYPE_CHECKING:
-    from leyden.library import LLM, Delta, Sampling
+    from leyden.library import LLM, Answer, Delta, Sampling, Usage
 
 
 def __getattr__(name: str) -> Any:

@@ -19,6 +19,17 @@ def home() -> Path:
     return Path(os.environ.get("LEYDEN_HOME") or state).expanduser().absolute()
 
 
+def decoded(data: bytes, what: str) -> str:
+    """UTF-8, -16 or -32, with any line ending."""
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except UnicodeError:
+        raise LeydenError(f"{what} is not Unicode text; save it as UTF-8.") from None
+    if "\0" in text:
+        raise LeydenError(f"{what} is not text.")
+    return text
+
+
 def read_lines(path: Path, what: str, most_mib: int) -> Iterator[str]:
     """UTF-8, -16 or -32, with or without a BOM and with any line ending. `what` names the file in errors."""
     try:

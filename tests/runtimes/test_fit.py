@@ -69,7 +69,7 @@ def test_lightnings_drafters_by_the_published_figures(monkeypatch, place):
     )
     assert dflash - mtp == 1_177_078_348 + 65536 * 6144
     assert dspark - mtp == 1_349_045_200 + 1088 * 6144 * (1 + ("--gpu" in place))  # a GPU has a slot for a snapshot
-    words = invoke("up", "lightning", *place, "--speculate", "dspark", "--dry-run").stdout.split()
+    words = invoke("up", "lightning", *place, "--speculate", "dspark", "--dry-run").stdout.replace("\\\n", "").split()
     assert words[words.index("--drafter") + 1].endswith("-DSpark/snapshots/d10c6ff40d6e69d1f92e407e027de3eafdb77645")
 
 

@@ -13,6 +13,7 @@ from leyden.engine.types import EngineOptions
 from leyden.server.app import create_app
 from leyden.server.door.access import Access
 from leyden.server.door.intake import Intake
+from leyden.server.roster import OneModel
 from leyden.server.served_model import ServedModel
 
 
@@ -20,7 +21,8 @@ from leyden.server.served_model import ServedModel
 async def client_of(folder):
     with closing(EngineProcess()) as engine:
         engine.load_model(folder, EngineOptions(threads=1))
-        app = create_app(ServedModel("m", Prompter(folder), engine, 8), Access.of("localhost", {}, ()), Intake())
+        served = ServedModel("m", lambda: Prompter(folder), engine, 8)
+        app = create_app(OneModel(served, engine), Access.of("localhost", {}, ()), Intake())
         await engine.ready()
         running = asyncio.create_task(engine.run())
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as client:

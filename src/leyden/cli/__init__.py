@@ -21,7 +21,7 @@ from leyden.cli.record import record
 from leyden.cli.report import report
 from leyden.cli.selftest import selftest
 from leyden.cli.serve import serve
-from leyden.cli.services import down, logs, ps, recipes
+from leyden.cli.services import down, install, logs, ps, recipes, restart, uninstall
 from leyden.cli.up import up
 from leyden.cli.vllm_flags import TakesVllmFlags
 from leyden.errors import LeydenError
@@ -29,12 +29,12 @@ from leyden.errors import LeydenError
 _PANELS: dict[str, Sequence[Callable[..., None]]] = {
     "Engine": (chat, serve, connect, profile, selftest),
     "Models": (pull, verify, models, remove, fit),
-    "Hosting": (up, ps, logs, down, recipes),
+    "Hosting": (up, ps, logs, down, restart, install, uninstall, recipes),
     "Lab": (check, bench, record, compare, report),
     "Extraction": (extract, judge, worker),
 }
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 for panel, commands in _PANELS.items():
     for command in commands:
         app.command(rich_help_panel=panel, cls=TakesVllmFlags if command is serve else None)(command)

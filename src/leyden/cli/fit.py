@@ -87,12 +87,14 @@ def fit(
     as_json: AsJson = False,
 ) -> None:
     """Work out the memory of what `up` would start, before any download. Exits with 1 if it does not fit."""
+    from leyden.hub.downloaded import full_name
     from leyden.hub.locate import Reference
     from leyden.runtimes.choice import NoRoomError, choose
     from leyden.runtimes.options import HostingOptions
 
     if concurrency and max_num_seqs:
         raise typer.BadParameter("it contradicts --max-num-seqs.", param_hint="--concurrency")
+    model = full_name(model)
     options = HostingOptions(
         model=model,
         runtime=runtime,

@@ -9,10 +9,16 @@ from typing import Annotated
 import typer
 
 from leyden.cli.lab_options import AsJson
+from leyden.cli.options import model_names
 from leyden.cli.terminal import screen
 from leyden.errors import LeydenError
 
-HubModel = Annotated[str, typer.Argument(metavar="MODEL", help="owner/model[:QUANT][@revision], or a short name.")]
+HubModel = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL", help="owner/model[:QUANT][@revision], or a short name.", autocompletion=model_names
+    ),
+]
 
 
 def pull(model: HubModel) -> None:

@@ -5,10 +5,29 @@ from typing import Annotated, Any
 
 import typer
 
-Model = Annotated[
-    str,
+
+def model_names(incomplete: str) -> list[str]:
+    """For a shell's completion. With none, the shell offers files."""
+    from leyden.hub.downloaded import downloaded
+    from leyden.hub.sources import pins
+
+    names = [*(model.name for model in downloaded()), *pins()]
+    return [name for name in dict.fromkeys(names) if name.startswith(incomplete)]
+
+
+def service_names(incomplete: str) -> list[str]:
+    from leyden.files import home
+
+    names = sorted(path.parent.name for path in home().glob("services/*/service.json"))
+    return [name for name in names if name.startswith(incomplete)]
+
+
+MODEL_HELP = "A folder, a GGUF, owner/model[:QUANT] on Hugging Face, or a name from `leyden models` or a part of one."
+Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP, autocompletion=model_names)]
+ModelOrAll = Annotated[
+    str | None,
     typer.Argument(
-        metavar="MODEL", help="A folder, a GGUF, owner/model[:QUANT] on Hugging Face, or a name from `leyden models`."
+        metavar="[MODEL]", help=MODEL_HELP, show_default="all that are downloaded", autocompletion=model_names
     ),
 ]
 Device = Annotated[
@@ -37,6 +56,22 @@ BlockDrafter = Annotated[
 ]
 
 
+def given_options(context: typer.Context) -> dict[str, list[str]]:
+    """Those on the command line, each by its flag, as the words that would give it again."""
+    given = {}
+    for parameter in context.command.params:
+        name, flag = str(parameter.name), parameter.opts[0]
+        source = context.get_parameter_source(name)
+        if not (flag.startswith("--") and source and source.name == "COMMANDLINE"):
+            continue
+        value = context.params[name]
+        if isinstance(value, bool):
+            given[flag] = [flag if value else parameter.secondary_opts[0]]
+        else:
+            given[flag] = [f"{flag}={one}" for one in (value if isinstance(value, list | tuple) else [value])]
+    return given
+
+
 def speculation(given: str) -> int | str:
     return int(given) if re.fullmatch("[0-9]{1,9}", given) else given.lower()
 
@@ -52,5 +87,5 @@ def parse_size(text: str) -> int:
     return int(float(number) * base**power)
 
 
-def size_option(meaning: str, default: str) -> Any:
-    return typer.Option(parser=parse_size, metavar="SIZE", help=meaning, show_default=default)
+def size_option(meaning: str, default: str, panel: str | None = None) -> Any:
+    return typer.Option(parser=parse_size, metavar="SIZE", help=meaning, show_default=default, rich_help_panel=panel)

@@ -34,9 +34,10 @@ def profile(
     from leyden.engine.loading import find_model
     from leyden.engine.profiling import Profiler
     from leyden.engine.types import EngineOptions
+    from leyden.hub.downloaded import full_name
 
     options = EngineOptions(device=device, threads=threads, cache_bytes=0, speculate="off", max_num_seqs=streams)
-    profiler = Profiler(find_model(model), options)
+    profiler = Profiler(find_model(full_name(model)), options)
     report = profiler.report(prompt_tokens, steps, streams)
     if as_json:
         print(json.dumps(report))

@@ -5,7 +5,7 @@ import os
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -15,7 +15,7 @@ from leyden.cli.options import (
     Device,
     Force,
     MaxModelLen,
-    Model,
+    ModelOrAll,
     Speculate,
     Threads,
     size_option,
@@ -23,8 +23,13 @@ from leyden.cli.options import (
 )
 from leyden.keys import UNNAMED, checked_key, read_or_create_keys
 
+if TYPE_CHECKING:
+    from leyden.engine.types import EngineOptions
+
 log = logging.getLogger(__name__)
 _VLLM = "As in vLLM"
+_ALL = "Without MODEL"
+_IDLE_SECONDS = 1800
 
 
 def _keys(file: Path | None, given: str | None) -> dict[str, str]:
@@ -41,9 +46,29 @@ def _keys(file: Path | None, given: str | None) -> dict[str, str]:
     return {}
 
 
+def _serve_all(
+    host: str, port: int, keys: dict[str, str], origins: list[str], options: "EngineOptions", max_queue: int,
+    memory: int | None, idle_seconds: int,
+) -> None:  # fmt: skip
+    import asyncio
+
+    from leyden.runtimes.catalog import Catalog
+    from leyden.runtimes.sizing import demand_for
+    from leyden.server import run
+    from leyden.server.door.access import Access
+    from leyden.server.door.listening import listen
+    from leyden.server.pool.pool import Pool
+
+    access = Access.of(host, keys, origins)
+    demand = demand_for(options.max_model_len, options.speculate, None, options.narrow_kv)
+    catalog = Catalog(memory, options.device, demand, options.max_num_seqs, options.cache_bytes)
+    with listen(host, port, access) as listener:
+        asyncio.run(run.serve_all(listener, Pool(catalog, options, max_queue, idle_seconds), max_queue, access))
+
+
 def serve(
     context: typer.Context,
-    model: Model,
+    model: ModelOrAll = None,
     host: Annotated[str, typer.Option(help="Any but a loopback address needs a key.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     api_key_file: Annotated[Path | None, typer.Option(metavar="FILE", help="The keys; made if missing.")] = None,
@@ -72,6 +97,17 @@ def serve(
         str | None, typer.Option(metavar="FILE", help="In place of the model's: a file, a template, or a name.")
     ] = None,
     force: Force = False,
+    memory: Annotated[int | None, size_option("What the loaded models may take together.", "all", _ALL)] = None,
+    unload_after: Annotated[
+        int | None,
+        typer.Option(
+            min=0,
+            metavar="SECONDS",
+            help="Of idleness; 0 is never.",
+            show_default=str(_IDLE_SECONDS),
+            rich_help_panel=_ALL,
+        ),
+    ] = None,
     max_num_batched_tokens: Annotated[
         int | None, typer.Option(min=1, help="The most tokens of prompts in a step.", rich_help_panel=_VLLM)
     ] = None,
@@ -88,7 +124,10 @@ def serve(
         str | None, typer.Option(metavar="KEY", help="Other users can see it; a file is safer.", rich_help_panel=_VLLM)
     ] = None,
 ) -> None:
-    """Serve a model through OpenAI's and Anthropic's APIs. It takes the command lines of `vllm serve` too."""
+    """Serve a model, or all that are downloaded, with a page to chat and OpenAI's and Anthropic's APIs.
+
+    It takes the command lines of `vllm serve` too.
+    """
     from leyden.engine.process.client import EngineProcess
     from leyden.engine.process.logs import log_to_stderr
     from leyden.engine.types import EngineOptions
@@ -105,6 +144,19 @@ def serve(
         )
     if hf_overrides and rope_scaling:
         raise typer.BadParameter("it contradicts --rope-scaling.", param_hint="--hf-overrides")
+    for_one_model = {
+        "--served-model-name": served_model_name,
+        "--rope-scaling": rope_scaling or hf_overrides,
+        "--drafter": drafter,
+        "--speculative-config": speculative_config,
+        "--chat-template": chat_template,
+        "--force": force or None,
+        "--gpu-memory-utilization": gpu_memory_utilization,
+    }
+    for_all_models = {"--memory": memory, "--unload-after": unload_after}
+    for flag, value in (for_one_model if model is None else for_all_models).items():
+        if value is not None:
+            raise typer.BadParameter(f"it needs {'a' if model is None else 'no'} MODEL.", param_hint=flag)
     log_to_stderr()
     vllm_flags.log_passed_over(context)
     kv_cache_dtype = vllm_flags.kv_cache_dtype_of(kv_cache_dtype)
@@ -125,14 +177,20 @@ def serve(
         cache_dir_bytes=EngineOptions.cache_dir_bytes if cache_dir_size is None else cache_dir_size,
     )
     keys = _keys(api_key_file, api_key)
+    if model is None:
+        idle_seconds = _IDLE_SECONDS if unload_after is None else unload_after
+        _serve_all(host, port, keys, allow_origin or [], options, max_queue, memory, idle_seconds)
+        return
     with closing(EngineProcess()) as engine:
         # Only now, so that the two processes import their code side by side.
         from leyden.engine.loading import find_drafter, find_model
+        from leyden.hub.downloaded import full_name
         from leyden.runtimes.sizing import demand_for, require_room
         from leyden.server import run
         from leyden.server.door.access import Access
         from leyden.server.door.listening import listen
 
+        model = full_name(model)
         access = Access.of(host, keys, allow_origin or ())
         with listen(host, port, access) as listener:
             if not force:

@@ -3,6 +3,7 @@
 import re
 import shlex
 import sys
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,11 +11,24 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from leyden.cli.fit import Context, Drafter, Gpu, KvType, RecipeName, Runtime, Streams, TensorParallel
-from leyden.cli.options import Force, Model
+from leyden.cli.options import MODEL_HELP, Force, Threads, given_options, model_names, service_names
 from leyden.cli.terminal import bars, run
+from leyden.errors import LeydenError
 
 if TYPE_CHECKING:
     from leyden.runtimes.hosting import Deployment
+    from leyden.runtimes.services import Service
+
+
+# What goes with no MODEL: each model is loaded by Leyden's own engine, when a request names it.
+_FOR_ALL_MODELS = {
+    "--name", "--port", "--host", "--api-key-file", "--max-model-len", "--max-num-seqs", "--speculate",
+    "--kv-cache-dtype", "--threads", "--timeout", "--guard", "--dry-run",
+}  # fmt: skip
+
+
+def _models_and_services(incomplete: str) -> list[str]:
+    return [*service_names(incomplete), *model_names(incomplete)]
 
 
 def _option(panel: str, meaning: str, *names: str, **more: Any) -> Any:
@@ -42,8 +56,53 @@ def _print_plan(deployment: "Deployment", as_compose: bool) -> None:
         print(f"# Then, on the host: {shlex.join(members[-1].command)}")
 
 
+def announce(service: "Service", state: str = "ready") -> None:
+    if not service.url:
+        print(f"{service.name} has started, and follows its head.", flush=True)
+        return
+    serving = f"as the model {service.model}" if service.model else "with every downloaded model"
+    print(f"{service.name} is {state} at {service.url}/v1, {serving}.")
+    if service.recipe.startswith("leyden") or service.routed:
+        print(f"To chat, open {service.url} in a browser.")
+    print(f"Its key is in {service.key_file}.")
+    name = service.name
+    print(f"`leyden connect CLIENT --name {name}` sets a client up, and `leyden down {name}` stops it.", flush=True)
+
+
+def start_again(service: "Service", changes: dict[str, list[str]], flags: list[str], foreground: bool) -> None:
+    from leyden.runtimes import installation
+
+    assert service.invocation
+    if installation.is_installed(service) and not (foreground or changes or flags or service.active):
+        announce(installation.start(service))
+    else:
+        service.invocation.repeat(changes | ({"--foreground": ["--foreground"]} if foreground else {}), flags)
+
+
+def _to_start_again(argument: str | None, given: dict[str, list[str]], flags: list[str]) -> "Service | None":
+    """Where the argument is also the service's model, any option makes it a new start, from the defaults."""
+    from leyden.runtimes import services
+
+    service = services.named(argument or services.ALL_MODELS)
+    if not (service and service.invocation) or "--name" in given:
+        return None
+    is_its_model = (argument and services.absolute(argument)) == service.invocation.model
+    if argument is None and not is_its_model:
+        return None
+    return None if is_its_model and (given or flags) else service
+
+
 def up(
-    model: Model,
+    command: typer.Context,
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[MODEL|NAME]",
+            help=f"{MODEL_HELP} Or a service, to start it as it was.",
+            show_default="all that are downloaded",
+            autocompletion=_models_and_services,
+        ),
+    ] = None,
     flags: Annotated[list[str] | None, typer.Argument(metavar="[-- FLAGS]", help="For the runtime itself.")] = None,
     runtime: Runtime = "auto",
     recipe: RecipeName = None,
@@ -56,11 +115,13 @@ def up(
     max_num_seqs: Streams = None,
     speculate: Drafter = None,
     kv_cache_dtype: KvType = None,
+    threads: Threads = None,
     program: Annotated[str | None, typer.Option(metavar="COMMAND", help="Run this, and no container.")] = None,
     image: Annotated[str | None, typer.Option(help="In place of the pinned one.")] = None,
     guard: Annotated[bool, typer.Option(help="Test the server before calling it ready.")] = True,
     timeout: Annotated[float, typer.Option(min=1, metavar="SECONDS", help="For the start.")] = 1800,
     force: Force = False,
+    foreground: Annotated[bool, typer.Option("--foreground", help="Stay, and exit with 1 if a server dies.")] = False,
     replicas: Annotated[int, _option("More than one", "Servers here, behind a router.", min=0, max=64)] = 1,
     worker: Annotated[
         list[str] | None, _option("More than one", "A server elsewhere, with the same key.", metavar="URL")
@@ -75,12 +136,26 @@ def up(
 ) -> None:
     """Download a model, start the runtime that suits this machine, and guard it. It stays up until `down`."""
     from leyden.client.target import base_url
+    from leyden.hub.downloaded import full_name
     from leyden.lab.guard.startup import guard_new_server
-    from leyden.runtimes import hosting, launch, services
+    from leyden.runtimes import hosting, installation, launch, services
     from leyden.runtimes.choice import choose
+    from leyden.runtimes.invocation import Invocation
     from leyden.runtimes.options import HostingOptions
     from leyden.runtimes.process import free_port
 
+    flags = flags or []
+    if model and model.startswith("-"):  # only flags were given, of which the first has taken the model's place
+        flags = [model, *flags]
+        model = None
+    given = given_options(command)
+    given.pop("--foreground", None)
+    if known := _to_start_again(model, given, flags):
+        start_again(known, given, flags, foreground)
+        return
+    if model is None and (misplaced := given.keys() - _FOR_ALL_MODELS):
+        raise typer.BadParameter("it needs a MODEL.", param_hint=min(misplaced))
+    model = full_name(model) if model else ""
     dry = dry_run or compose
     workers = [base_url(url) for url in worker or ()]
     for wrong, flag, reason in (
@@ -99,7 +174,7 @@ def up(
     ):
         if wrong:
             raise typer.BadParameter(reason, param_hint=flag)
-    launch.check_flags(flags or ())
+    launch.check_flags(flags)
     options = HostingOptions(
         model=model,
         runtime=runtime,
@@ -117,19 +192,34 @@ def up(
         program=program,
         image=image,
         served_name=served_model_name,
-        flags=flags or [],
+        flags=flags,
+        threads=threads,
         force=force,
         dry=dry,
         as_if_installed=compose,
     )
-    name = name or services.name_for(launch.served_name(options))
+    name = name or (services.name_for(launch.served_name(options)) if model else services.ALL_MODELS)
+    earlier = services.read(name)
+    if earlier and installation.is_installed(earlier) and not (dry or foreground or earlier.active):
+        raise LeydenError(f"{name} is installed; to change it, run `leyden uninstall {name}` first.")
     own_key = services.folder_of(name) / "key"
     key_file = api_key_file.expanduser().absolute() if api_key_file else own_key
     site = launch.Site(name, key_file, "127.0.0.1" if host == "localhost" else host)
-    choice = choose(options) if replicas else None
+    choice = choose(options) if replicas and model else None
     if choice:
         print("\n".join(choice.explanation), file=sys.stderr)
-    deployment = hosting.Deployment(options, choice, site, port or free_port(), workers)
+    port = port or free_port()
+    # What was left open is settled, so that a later start gives the same server at the same address.
+    settled = {
+        "--name": name,
+        "--port": port,
+        "--recipe": choice and choice.recipe.name,
+        "--served-model-name": launch.served_name(options),
+        "--api-key-file": api_key_file and key_file,
+    }
+    given |= {flag: [f"{flag}={value}"] for flag, value in settled.items() if value}
+    invocation = Invocation.here(services.absolute(model) if model else None, given, flags)
+    deployment = hosting.Deployment(options, choice, site, port, workers, invocation, foreground)
     if dry:
         _print_plan(deployment, compose)
         return
@@ -137,9 +227,7 @@ def up(
     with bars() as progress:
         test = partial(guard_new_server, progress=progress) if guard else None
         service = run(hosting.up(deployment, test, timeout, progress), "Interrupted. Nothing is left running.")
-    if not service.url:
-        print(f"{name} has started, and follows the head at {head}.")
-        return
-    print(f"{name} is {'ready' if guard else 'up, unguarded,'} at {service.url}/v1, as the model {service.model}.")
-    print(f"Its key is in {service.key_file}.")
-    print(f"`leyden connect CLIENT --name {name}` sets a client up, and `leyden down {name}` stops it.")
+    announce(service, "ready" if guard else "up, unguarded,")
+    if foreground:
+        with suppress(typer.Exit):  # a signal is how it is meant to end
+            run(installation.keep(service), f"{name} has stopped.")

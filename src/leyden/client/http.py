@@ -3,7 +3,7 @@
 import asyncio
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any, Self
@@ -20,6 +20,7 @@ _QUESTION_SECONDS = 60
 _AT_ONCE_SECONDS = 0.1
 _MOST_ERROR_CHARACTERS = 400
 MALFORMED = (ValueError, TypeError, AttributeError, LookupError, RecursionError)
+Watch = Callable[[Reply, Json], object]  # is shown the reply so far, and the event that was last added to it
 
 
 class UnreachableError(LeydenError):
@@ -67,7 +68,9 @@ class Client:
     def full_body(self, body: Json) -> Json:
         return body | {"model": self.target.model} | self.target.extra
 
-    async def generate(self, body: Json, route: str = CHAT, headers: Mapping[str, str] | None = None) -> Reply:
+    async def generate(
+        self, body: Json, route: str = CHAT, headers: Mapping[str, str] | None = None, watch: Watch | None = None
+    ) -> Reply:
         body = self.full_body(body) | {"stream": True}
         if route in (CHAT, COMPLETIONS):
             options = body.get("stream_options")
@@ -79,7 +82,7 @@ class Client:
         try:
             async with await self._open(route, body, headers) as response:
                 reply.status = response.status
-                await self._read(response, route, reply)
+                await self._read(response, route, reply, watch)
         except (aiohttp.ClientError, TimeoutError) as error:
             reply.timed_out = isinstance(error, aiohttp.SocketTimeoutError)
             reply.error = f"no byte came for {self.target.silence:g} s" if reply.timed_out else describe(error)
@@ -110,7 +113,7 @@ class Client:
                 if not attempt["reused"] or clock() > began + _AT_ONCE_SECONDS:
                     raise
 
-    async def _read(self, response: aiohttp.ClientResponse, route: str, reply: Reply) -> None:
+    async def _read(self, response: aiohttp.ClientResponse, route: str, reply: Reply, watch: Watch | None) -> None:
         if response.status != 200 or response.content_type == "application/json":
             text = await _text(response)
             try:
@@ -125,7 +128,10 @@ class Client:
         async for received in response.content.iter_any():
             now = clock()
             for event in splitter.feed(received):
-                reply.take(route, json.loads(event.decode(errors="replace")), now)
+                parsed = json.loads(event.decode(errors="replace"))
+                reply.take(route, parsed, now)
+                if watch:
+                    watch(reply, parsed)
             if splitter.done:  # some servers keep the body open; the others end it now, and keep the connection
                 with suppress(TimeoutError, aiohttp.ClientError):
                     await asyncio.wait_for(response.content.read(), _AT_ONCE_SECONDS)

@@ -4,6 +4,7 @@ import hashlib
 import json
 from dataclasses import replace
 from typing import Any
+from urllib.parse import quote
 
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel
@@ -39,7 +40,7 @@ def _entries(value: Any) -> list[Json]:
     return [entry for entry in value if isinstance(entry, dict)] if isinstance(value, list) else []
 
 
-async def _model_cards(client: Client) -> list[Json]:
+async def model_cards(client: Client) -> list[Json]:
     status, text = await client.fetch("/v1/models")
     if status in (401, 403):
         advice = "The key was refused" if client.target.key else "It needs a key; give a key file"
@@ -54,7 +55,7 @@ async def _model_cards(client: Client) -> list[Json]:
 
 async def identify(client: Client) -> Runtime:
     """It also settles the client's model. Ollama and LM Studio know a context only once the model is loaded."""
-    cards = await _model_cards(client)
+    cards = await model_cards(client)
     if client.target.model is None:
         if len({str(card.get("root") or card["id"]) for card in cards}) > 1:
             names = ", ".join(card["id"] for card in cards[:12])
@@ -62,7 +63,7 @@ async def identify(client: Client) -> Runtime:
         client.target = replace(client.target, model=cards[0]["id"] if cards else "default")
     model = str(client.target.model)
     card = next((card for card in cards if card["id"] == model), cards[0] if len(cards) == 1 else {})
-    name, found = await _recognise(client, model, card)
+    name, found = await _recognise(client, model, card, several=len(cards) > 1)
     template = found.pop("template", None)
     return Runtime(
         name=name,
@@ -73,12 +74,15 @@ async def identify(client: Client) -> Runtime:
     )
 
 
-async def _recognise(client: Client, model: str, card: Json) -> tuple[str, Json]:
+async def _recognise(client: Client, model: str, card: Json, several: bool) -> tuple[str, Json]:
     """The runtime's name, and what its own routes say."""
     name = _OWNERS.get(str(card.get("owned_by")), "unknown")
     match name:
         case "leyden" | "vllm":
-            template = dig(await client.ask("/tokenizer_info"), "chat_template")
+            template = dig(
+                await client.ask(f"/tokenizer_info?model={quote(model)}" if several else "/tokenizer_info"),
+                "chat_template",
+            )
             return name, {"version": dig(await client.ask("/version"), "version"), "template": template}
         case "sglang":
             info = await client.ask("/server_info") or await client.ask("/get_server_info")

@@ -95,7 +95,21 @@ class Engine:
             cache_bytes=scheduler.states.cache.tree.used_bytes,
             kernel_seconds=self.loaded.ops.kernel_seconds(),
             failure=self.failure,
+            tokens_read=self.tokens_read(),
         )
+
+    def tokens_read(self) -> dict[int, int]:
+        """About how far each running request has come in its prompt, if that is not yet done.
+
+        It goes by whole pages: a step may end exactly where another client's prompt parts from this one.
+        """
+        read = {}
+        for sequence in self.scheduler.admission.running:
+            if isinstance(sequence, RequestSequence) and len(sequence.tokens) == sequence.prompt_length:
+                start = sequence.computed // PAGE_TOKENS * PAGE_TOKENS
+                end = (sequence.step_end or start) // PAGE_TOKENS * PAGE_TOKENS
+                read[sequence.request.id] = start + int((end - start) * self.executor.share_done(sequence.number))
+        return read
 
     def prepare_grammars(self) -> None:
         """Does now what would otherwise hold up every reply when the first grammar comes."""

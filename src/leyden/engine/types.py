@@ -212,6 +212,7 @@ class Load(Totals):
     cache_bytes: int = 0
     kernel_seconds: float = 0.0
     failure: str | None = None  # why it answers nothing until it is restarted
+    tokens_read: dict[int, int] = field(default_factory=dict)  # of each prompt that is being read, by the request
 
 
 @dataclass(frozen=True)

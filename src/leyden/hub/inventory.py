@@ -61,7 +61,7 @@ def known_models() -> list[KnownModel]:
     ]
     for name, pin in pins().items():
         if all(model.revision != pin["revision"] for model in found):
-            size = pin.get("sizes", {}).get("weights")
+            size = pin.get("sizes", {}).get("weights") or pin.get("bytes")
             found.append(
                 KnownModel(name, pin["repository"], pin["revision"], size, pin.get("licence"), None, "not pulled")
             )

@@ -20,7 +20,8 @@ from leyden.hub.removal import remove, remove_unfinished
 from leyden.hub.sources import Source
 from leyden.keys import read_key, read_or_create_keys
 from leyden.progress import Progress
-from leyden.runtimes import docker, launch, services
+from leyden.runtimes import docker, installation, launch, services
+from leyden.runtimes.invocation import Invocation
 from leyden.runtimes.launch import Member, Site
 from leyden.runtimes.options import HostingOptions
 from leyden.runtimes.plans import Choice
@@ -37,10 +38,12 @@ Guard = Callable[[Target, list[str]], Awaitable[None]]  # also given the workers
 @dataclass(frozen=True)
 class Deployment:
     options: HostingOptions
-    choice: Choice | None  # None where all workers are remote
+    choice: Choice | None  # None where all workers are remote, or all models are served
     site: Site
     port: int
     workers: list[str] = field(default_factory=list)  # remote ones
+    invocation: Invocation | None = None
+    foreground: bool = False
 
     @property
     def routed(self) -> bool:
@@ -49,6 +52,8 @@ class Deployment:
     def members(self) -> list[Member]:
         """The router comes last."""
         options, choice, site = self.options, self.choice, self.site
+        if not options.model:
+            return [launch.server_of_all_models(options, site, self.port)]
         if choice and not self.routed:
             return [launch.server(choice, options, site, 0, site.host, self.port)]
         count = options.replicas
@@ -125,6 +130,8 @@ async def _await_members(service: Service, started: _Started, seconds: float, pr
 
 def _require_free(name: str) -> Service | None:
     earlier = services.read(name)
+    if earlier and earlier.keeper and not earlier.keeper.process():  # it was killed, and left its servers behind
+        earlier.stop()
     if earlier and earlier.active:
         raise LeydenError(
             f"{name} is already {earlier.state}; `leyden down {name}` stops it, and --name starts another."
@@ -141,15 +148,19 @@ def _claim(deployment: Deployment) -> tuple[Service, Service | None]:
         service = Service(
             name=site.name,
             model=launch.served_name(options),
-            recipe=choice.recipe.name if choice else "remote",
+            recipe=choice.recipe.name if choice else ("remote" if options.model else "leyden"),
             url=None if options.node_rank else launch.url_of(site.host, deployment.port),
             key_file=site.key_file,
             routed=deployment.routed,
             started=time.time(),
             starter=Pid.of(psutil.Process()),
             contained=bool(choice and choice.image),
+            invocation=deployment.invocation,
+            keeper=Pid.of(psutil.Process()) if deployment.foreground else None,
+            unit=earlier.unit if earlier else None,
         )
         service.folder.mkdir(mode=0o700, exist_ok=True)
+        service.rotate_logs()
         service.save()
     return service, earlier
 
@@ -188,7 +199,7 @@ async def up(deployment: Deployment, guard: Guard | None, seconds: float, progre
             await _await_members(service, started, seconds, progress)
         service.note_children()
         service.save()
-        if guard and service.url:
+        if guard and service.url and service.model:
             behind = [*(str(member.url) for member in members[:-1]), *deployment.workers] if deployment.routed else []
             try:
                 await guard(Target(service.url, service.model, key), behind)
@@ -201,6 +212,8 @@ async def up(deployment: Deployment, guard: Guard | None, seconds: float, progre
         return service
     except BaseException as error:
         service.stop()
+        if earlier:
+            service.invocation = earlier.invocation  # the last that worked
         if earlier or had_key:
             service.save()
         else:
@@ -240,12 +253,22 @@ def _remove_fetched(name: str, say: Callable[[str], object]) -> None:
     _downloads_file(name).unlink(missing_ok=True)
 
 
-def down(name: str, purge: bool, say: Callable[[str], object]) -> None:
+def down(given: str, purge: bool, say: Callable[[str], object]) -> str:
+    """Gives the service's name."""
+    name = services.name_for(given)
     # A start that failed leaves downloads to purge, but no service.
-    service = services.read(name) if purge and _fetched(name) else services.find(name)
-    if service and service.starter and (starter := service.starter.process()):
-        starter.terminate()  # it clears up after itself
-        psutil.wait_procs([starter], services.STOP_SECONDS + 15)
+    service = None if purge and _fetched(name) and not services.read(name) else services.find(given)
+    if service:
+        name = service.name
+        if purge and installation.is_installed(service):
+            installation.uninstall(service)
+        else:
+            installation.stop(service)
+        service = services.read(name)
+    owner = service and (service.starter or service.keeper)
+    if owner and (process := owner.process()):
+        process.terminate()  # it clears up after itself
+        services.wait_for_the_end_of([process], services.STOP_SECONDS + 15)
         service = services.read(name)
     if service:
         service.stop()
@@ -255,3 +278,4 @@ def down(name: str, purge: bool, say: Callable[[str], object]) -> None:
             service.save()
     if purge:
         _remove_fetched(name, say)
+    return name

@@ -14,6 +14,7 @@ from typing import Any
 
 from leyden.errors import LeydenError
 from leyden.runtimes.docker import LABEL, own_name
+from leyden.runtimes.invocation import LEYDEN
 from leyden.runtimes.mounts import mount
 from leyden.runtimes.options import HostingOptions
 from leyden.runtimes.plans import Choice
@@ -200,8 +201,25 @@ def visible_gpus(first: int, count: int) -> list[str]:
 
 
 def served_name(options: HostingOptions) -> str:
+    if not options.model:
+        return ""
     path = Path(options.model).expanduser()
     return options.served_name or (path.absolute().name.removesuffix(".gguf") if path.exists() else options.model)
+
+
+def server_of_all_models(options: HostingOptions, site: Site, port: int) -> Member:
+    settings = {
+        "--host": site.host,
+        "--port": port,
+        "--api-key-file": site.key_file,
+        "--max-model-len": options.context,
+        "--max-num-seqs": options.concurrency,
+        "--speculate": options.speculate,
+        "--kv-cache-dtype": options.kv_cache_dtype,
+        "--threads": options.threads,
+    }
+    words = [str(word) for flag, value in settings.items() if value for word in (flag, value)]
+    return Member("server", url_of(site.host, port), [*LEYDEN, "serve", *words, *options.flags], {})
 
 
 def router(workers: Sequence[str], site: Site, port: int) -> Member:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 class HostingOptions:
     """What the user has asked for. None leaves it to the recipe."""
 
-    model: str
+    model: str  # empty for all that are downloaded
     runtime: str = "auto"
     recipe: str | None = None
     gpu: str | None = None  # plan for this one, and not for what is here
@@ -15,6 +15,7 @@ class HostingOptions:
     concurrency: int | None = None
     speculate: str | None = None
     kv_cache_dtype: str | None = None
+    threads: int | None = None
     tensor_parallel: int | None = None
     nodes: int = 1
     node_rank: int = 0

@@ -99,7 +99,11 @@ def _flags(recipe: Recipe, device: Device, options: HostingOptions, family: Fami
         flags[spec.concurrency] = [str(options.concurrency)]
     if options.tensor_parallel and spec.tensor_parallel:
         flags[spec.tensor_parallel] = [str(options.tensor_parallel)]
-    if recipe.on_cpu and options.replicas > 1 and spec.threads:
+    if options.threads:
+        if not spec.threads:
+            raise LeydenError(f"{recipe.runtime} has no flag for --threads")
+        flags[spec.threads] = [str(options.threads)]
+    elif recipe.on_cpu and options.replicas > 1 and spec.threads:
         flags[spec.threads] = [str(max(1, machine.default_threads() // options.replicas))]
     return flags
 

@@ -17,11 +17,16 @@ from pydantic import BaseModel, ValidationError
 
 from leyden.errors import LeydenError
 from leyden.files import home, write_whole
+from leyden.hub.downloaded import full_name
+from leyden.hub.sources import pins
 from leyden.runtimes import docker
+from leyden.runtimes.invocation import Invocation
 from leyden.runtimes.launch import Member
 from leyden.runtimes.process import StartError, is_alive
 
 STOP_SECONDS = 70  # Leyden gives open requests 60
+KEPT_LOGS = 5  # of each member's earlier starts
+ALL_MODELS = "all"  # the usual name of a service that has no one model
 _NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,62}")
 
 
@@ -68,6 +73,12 @@ class RunningMember(BaseModel):
             found += [child for process in found for child in process.children(recursive=True)]
         return list(dict.fromkeys(found))
 
+    def exit_status(self) -> int:
+        """For the process that started it, once it has ended."""
+        with suppress(ChildProcessError):
+            return os.waitstatus_to_exitcode(os.waitpid(self.leader.pid, 0)[1])
+        return 1
+
 
 class Service(BaseModel):
     version: Literal[1] = 1
@@ -82,13 +93,23 @@ class Service(BaseModel):
     members: list[RunningMember] = []
     uses: list[str] = []  # the folders of its models
     contained: bool = False
+    invocation: Invocation | None = None
+    keeper: Pid | None = None  # the `up --foreground` that stays with it
+    unit: Path | None = None  # the file with which the system's manager starts it
 
     @property
     def folder(self) -> Path:
         return folder_of(self.name)
 
-    def log(self, member: str) -> Path:
-        return self.folder / f"{member}.log"
+    def log(self, member: str, starts_ago: int = 0) -> Path:
+        return self.folder / (f"{member}.log.{starts_ago}" if starts_ago else f"{member}.log")
+
+    def rotate_logs(self) -> None:
+        for member in {path.name.partition(".log")[0] for path in self.folder.glob("*.log*")} - {"launchd"}:
+            self.log(member, KEPT_LOGS).unlink(missing_ok=True)
+            for age in reversed(range(KEPT_LOGS)):
+                with suppress(FileNotFoundError):
+                    self.log(member, age).replace(self.log(member, age + 1))
 
     @property
     def state(self) -> str:
@@ -142,14 +163,18 @@ class Service(BaseModel):
             for process in processes:
                 with suppress(psutil.Error):
                     process.send_signal(number)
-            deadline = time.monotonic() + seconds
-            while any(map(is_alive, processes)) and time.monotonic() < deadline:
-                time.sleep(0.05)
+            wait_for_the_end_of(processes, seconds)
         if self.contained:
             docker.remove_containers(self.name)
         shutil.rmtree(self.folder / "tmp", ignore_errors=True)
         self.members = []
-        self.starter = None
+        self.starter = self.keeper = None
+
+
+def wait_for_the_end_of(processes: list[psutil.Process], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while any(map(is_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 def read(name: str) -> Service | None:
@@ -166,9 +191,38 @@ def services() -> list[Service]:
     return [service for path in sorted(home().glob("services/*/service.json")) if (service := read(path.parent.name))]
 
 
+def absolute(model: str) -> str:
+    """A folder or a file, as it can be named from anywhere. Any other name stays as it is."""
+    path = Path(os.path.expanduser(model))  # noqa: PTH111  (pathlib's raises for an unknown user)
+    is_short_name = model in pins() and not (path / "config.json").exists()
+    return str(path.absolute()) if os.path.exists(path) and not is_short_name else model  # noqa: PTH110
+
+
+def named(name: str) -> Service | None:
+    return read(name) if _NAME.fullmatch(name) else None
+
+
+def _of_the_model(model: str) -> list[Service]:
+    """Those that are running, or if none is, the others."""
+    wanted = absolute(model)
+
+    def has_it(service: Service) -> bool:
+        started_with = service.invocation and service.invocation.model
+        return wanted in (started_with, service.model, *service.uses[:1])
+
+    found = list(filter(has_it, services()))
+    if not found and (whole := full_name(model)) != model:
+        return _of_the_model(whole)
+    return [service for service in found if service.active] or found
+
+
 def find(name: str) -> Service:
-    if service := read(name):
-        return service
+    """By its own name, or by the model as `up` was given it."""
+    found = [service] if (service := named(name)) else _of_the_model(name)
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise LeydenError(f"{name} has several services, so name one: {', '.join(one.name for one in found)}.")
     names = ", ".join(service.name for service in services())
     advice = f"there are {names}" if names else "`leyden up` starts one"
     raise LeydenError(f"There is no service {name}; {advice}.")

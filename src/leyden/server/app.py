@@ -14,6 +14,8 @@ from leyden.server.door.access import Access, caller_of
 from leyden.server.door.intake import Intake
 from leyden.server.errors import answer_errors
 from leyden.server.fields import Fields, parse_body
+from leyden.server.metrics import Exposition
+from leyden.server.page import add_page
 from leyden.server.protocols.completions.chat import ChatFields, chat
 from leyden.server.protocols.completions.text import CompletionFields, complete
 from leyden.server.protocols.messages.request import MessageFields
@@ -21,7 +23,9 @@ from leyden.server.protocols.messages.route import count_tokens, create_message
 from leyden.server.protocols.models import card, listing
 from leyden.server.protocols.responses.request import ResponseFields
 from leyden.server.protocols.responses.route import respond
+from leyden.server.protocols.status import status
 from leyden.server.protocols.tokenize import DetokenizeFields, TokenizeFields, detokenize, tokenize
+from leyden.server.roster import Roster
 from leyden.server.served_model import ServedModel
 from leyden.server.transport import Json, json_response
 
@@ -36,14 +40,13 @@ _POSTS: dict[str, tuple[type[Fields], Callable[[ServedModel, Any], Response]]] =
 }
 
 
-def _add_post(app: FastAPI, served: ServedModel, intake: Intake, path: str) -> None:
+def _add_post(app: FastAPI, roster: Roster, intake: Intake, path: str) -> None:
     shape, handle = _POSTS[path]
 
     async def post(request: Request) -> Response:
         def prepare(data: bytearray) -> Response:
             fields = parse_body(data, shape, caller_of(request.scope))
-            served.check_model(fields.model)
-            return handle(served, fields)
+            return handle(roster.get(fields.model), fields)
 
         return await intake.take(request, prepare)
 
@@ -52,15 +55,16 @@ def _add_post(app: FastAPI, served: ServedModel, intake: Intake, path: str) -> N
     app.add_api_route(path, post, methods=["POST"], name=handle.__name__, openapi_extra=body)
 
 
-def create_app(served: ServedModel, access: Access, intake: Intake) -> ASGIApp:
+def create_app(roster: Roster, access: Access, intake: Intake) -> ASGIApp:
     app = FastAPI(title="Leyden", version=version("leyden"), openapi_url=None, redirect_slashes=False)
     answer_errors(app)
+    add_page(app)
     for path in _POSTS:
-        _add_post(app, served, intake, path)
+        _add_post(app, roster, intake, path)
 
     @app.get("/health")
     async def health() -> Response:
-        if trouble := served.engine.trouble:
+        if trouble := roster.trouble:
             raise UnavailableError(trouble)
         return Response()
 
@@ -69,21 +73,25 @@ def create_app(served: ServedModel, access: Access, intake: Intake) -> ASGIApp:
         return {"version": app.version}
 
     @app.get("/v1/models")
-    async def models() -> Json:
-        return listing(served)
+    def models() -> Json:
+        return listing(roster.all())
 
     @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Json:
-        served.check_model(name)
-        return card(served)
+    def model(name: str) -> Json:
+        return card(roster.get(name))
 
     @app.get("/tokenizer_info")
-    async def tokenizer_info() -> Json:
-        return served.prompter.info()
+    def tokenizer_info(model: str = "") -> Json:
+        return roster.get(model).prompter.info()
+
+    @app.get("/status")
+    async def status_of_the_viewer(request: Request, cache_salt: str = "") -> Response:
+        return json_response(await status(roster, caller_of(request.scope), cache_salt))
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(served.metrics.text(), media_type="text/plain; version=0.0.4; charset=utf-8")
+        text = Exposition([served.metrics for served in roster.used()]).text()
+        return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
     @cache
     def description() -> Json:

@@ -27,7 +27,7 @@ _ANTHROPIC_KINDS = {
 # The log gets nothing that a client could have filled with a key or a text: no other path, and no other message.
 _LOGGED_PATH = re.compile(
     r"/v1/(chat/completions|completions|responses|messages(/count_tokens)?|models|embeddings)"
-    r"|/(tokenize|detokenize|tokenizer_info|metrics|version|health)"
+    r"|/(tokenize|detokenize|tokenizer_info|metrics|status|version|health)"
 )
 _LOGGED_PARAM = re.compile(r"[a-z_]+(\.\d+)?")
 _LOGGED_MESSAGES = (401, 403, 408, 413, 429, 503)

@@ -45,6 +45,7 @@ class Choice:
     decode_seconds: float = 0
     accepted_drafts: int = 0
     rejected_drafts: int = 0
+    outcome: str | None = None  # a finish reason, `cancelled` or `failed`
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Writer(Protocol):
     """One protocol's form of a response. Its methods are called one at a time, but not always on the event loop."""
 
     named_events: bool  # such a protocol builds its whole answer from its events, so it sees every update, sent or not
+    shows_progress: bool  # its keep-alives have news, and so are sent at every tick
 
     def opening(self) -> list[Json]: ...
 
@@ -146,6 +148,32 @@ class Generation:
         first_miss = next((choice.miss for choice in self.choices if choice.miss), None)
         return {"timings": timings, "cache_miss": first_miss} | warnings_field(self._warnings)
 
+    def prompt_progress(self, choice: Choice) -> Json:
+        """Under llama.cpp's names, and with the model's state."""
+        engine, total = self.served.engine, len(choice.prompt.ids)
+        return {
+            "total": total,
+            "processed": total if choice.reply.deltas else engine.load.tokens_read.get(choice.request.id, 0),
+            "time_ms": _milliseconds(self._seconds_so_far()),
+            "model_state": engine.state,
+        }
+
+    def _for_status(self, choice: Choice) -> Json:
+        progress = self.prompt_progress(choice)
+        return {
+            "id": self.id,
+            "model": self.served.name,
+            "started": round(time.time() - self._seconds_so_far(), 3),
+            "seconds": round(self._seconds_so_far(), 3),
+            "outcome": choice.outcome,
+            "prompt_tokens": progress["total"],
+            "prompt_tokens_read": progress["processed"],
+            "cached_tokens": choice.start.cached_tokens if choice.reply.deltas else None,
+            "reply_tokens": len(choice.reply.deltas),
+            "decode_ms": _milliseconds(choice.decode_seconds),
+            "cache_miss": choice.miss,
+        }
+
     @contextmanager
     def _place(self) -> Iterator[None]:
         """Left once the response is sent. Rendering a look-ahead any earlier would delay it."""
@@ -178,7 +206,7 @@ class Generation:
             async with aclosing(self._updates()) as updates:
                 async for update in updates:
                     events = await self._events(writer, update) if update else []
-                    if not events and time.monotonic() - last_sent >= KEEP_ALIVE_SECONDS:
+                    if not events and (writer.shows_progress or time.monotonic() - last_sent >= KEEP_ALIVE_SECONDS):
                         events = writer.keep_alive()
                     if events:
                         yield events
@@ -197,10 +225,12 @@ class Generation:
     async def _updates(self) -> AsyncGenerator[Update | None, None]:
         """Those of all choices, and None now and then while nothing comes. Closing the generator stops the work."""
         queue: asyncio.Queue[Update | Exception | None] = asyncio.Queue()
+        key, salt = self._fields.caller.digest, self._fields.cache_salt
 
         async def forward(choice: Choice) -> None:
             try:
-                await self._generate(choice, queue.put_nowait)
+                with self.served.activity.tracking(key, salt, lambda: self._for_status(choice)):
+                    await self._generate(choice, queue.put_nowait)
             except Exception as error:
                 queue.put_nowait(error)
             self._free_a_place()  # the engine is done with it, whether or not the client has read it
@@ -252,6 +282,7 @@ class Generation:
             outcome = "failed"
             raise
         finally:
+            choice.outcome = outcome
             name = self._fields.caller.name
             log.info("%s %s: %s%s", self.id, outcome, _summary(choice), f"; for the key {name}" if name else "")
 

@@ -1,21 +1,21 @@
 """Prometheus metrics: under vLLM's names where the meaning is the same, and otherwise under Leyden's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from leyden.engine.process.client import EngineProcess
 from leyden.engine.types import Start
 from leyden.server.admission import Admission
+from leyden.server.engine_handle import EngineHandle
 
 _SECONDS = [digit * 10.0**power for power in range(-2, 4) for digit in (1, 2.5, 5)]
 _TOKENS = [digit * 10**power for power in range(7) for digit in (1, 2, 5)]
 
 
 class Metrics(Collector):
-    def __init__(self, model: str, engine: EngineProcess, admission: Admission) -> None:
+    def __init__(self, model: str, engine: EngineHandle, admission: Admission) -> None:
         self._model = model
         self._engine = engine
         self._admission = admission
@@ -97,5 +97,22 @@ class Metrics(Collector):
             family.add_metric([self._model], value)
             yield family
 
+    def families(self) -> Iterable[Metric]:
+        return self._registry.collect()
+
+
+class Exposition(Collector):
+    """The metrics of several models. Prometheus wants each family once, with all its samples."""
+
+    def __init__(self, models: Iterable[Metrics]) -> None:
+        self._models = models
+
+    def collect(self) -> Iterable[Metric]:
+        merged: dict[str, Metric] = {}
+        for family in (family for metrics in self._models for family in metrics.families()):
+            if merged.setdefault(family.name, family) is not family:
+                merged[family.name].samples += family.samples
+        return merged.values()
+
     def text(self) -> bytes:
-        return generate_latest(self._registry)
+        return generate_latest(self)

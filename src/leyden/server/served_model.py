@@ -2,20 +2,22 @@
 
 import asyncio
 import itertools
+import threading
 import time
 import uuid
+from collections.abc import Callable
 
 from leyden.chat.conversation import Conversation
 from leyden.chat.messages import Message
 from leyden.chat.prompting.prompts import Prompt, Prompter
-from leyden.engine.process.client import EngineProcess
-from leyden.errors import RequestError
+from leyden.server.activity import Activity
 from leyden.server.admission import Admission
+from leyden.server.engine_handle import EngineHandle
 from leyden.server.metrics import Metrics
 from leyden.server.protocols.responses.store import ResponseStore
 from leyden.server.transport import Json
 
-ANY_MODEL = "leyden"  # a name that every server answers to, so that a client's set-up can outlast a model
+ANY_MODEL = "leyden"  # a name that every server of one model answers to, so that a client's set-up outlasts it
 
 
 def new_id(prefix: str) -> str:
@@ -23,21 +25,40 @@ def new_id(prefix: str) -> str:
 
 
 class ServedModel:
-    def __init__(self, name: str, prompter: Prompter, engine: EngineProcess, capacity: int) -> None:
+    def __init__(
+        self,
+        name: str,
+        read_prompter: Callable[[], Prompter],
+        engine: EngineHandle,
+        capacity: int,
+        activity: Activity | None = None,
+        responses: ResponseStore | None = None,
+    ) -> None:
         self.name = name
-        self.prompter = prompter
+        self.activity = activity or Activity()
+        self.allotted_bytes: int | None = None  # where models share the memory
+        self._read_prompter = read_prompter
+        self._prompter: Prompter | None = None
+        self._reading = threading.Lock()
         self.engine = engine
         self.admission = Admission(capacity)
         self.metrics = Metrics(name, engine, self.admission)
         self.started = int(time.time())
         self.request_ids = itertools.count()
-        self.responses = ResponseStore()
+        self.responses = responses or ResponseStore()
         self._look_aheads: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
 
-    def check_model(self, name: str | None) -> None:
-        if name and name not in (self.name, ANY_MODEL):
-            message = f"The model {name[:200]!r} is not served here; this server has {self.name!r}."
-            raise RequestError(message, "model", "model_not_found")
+    @property
+    def prompter(self) -> Prompter:
+        """The first to ask is a request's own thread, which may take its time."""
+        if prompter := self._prompter:
+            return prompter
+        with self._reading:
+            prompter = self._prompter = self._prompter or self._read_prompter()
+        return prompter
+
+    def forget_prompter(self) -> None:
+        self._prompter = None
 
     def prompt(self, conversation: Conversation, scope: str) -> Prompt:
         return self.prompter.chat(conversation, scope, self.engine.info.max_model_len - 1)

@@ -31,7 +31,12 @@ async def while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> 
         while (await receive())["type"] != "http.disconnect":
             pass
 
-    tasks = [asyncio.create_task(work), asyncio.create_task(disconnection())]
+    await first_of(work, disconnection())
+
+
+async def first_of(*works: Coroutine[Any, Any, None]) -> None:
+    """Runs them until one has ended, and cancels the others."""
+    tasks = [asyncio.create_task(work) for work in works]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in done:

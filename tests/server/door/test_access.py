@@ -4,10 +4,11 @@ import subprocess
 import tomllib
 
 import pytest
+import yaml
 
 from leyden.errors import LeydenError
 from leyden.keys import read_keys, read_or_create_key
-from tests.running import leyden, server
+from tests.running import invoke, leyden, server
 
 PAGE = "https://page.example"
 PATTERNS = ["--allow-origin", "vscode-webview://*", "--allow-origin", "https://*.team.example"]
@@ -127,7 +128,7 @@ def test_a_key_file_is_read_as_editors_save_it_and_a_bad_one_is_left_alone(tmp_p
 
 def test_connect_prints_a_configuration_that_finds_the_key_without_showing_it(guarded):
     def printed(client):
-        result = leyden("connect", client, "--url", guarded.url + "/v1/", "--api-key-file", guarded.file, check=True)
+        result = invoke("connect", client, "--url", guarded.url + "/v1/", "--api-key-file", guarded.file)
         assert guarded.key not in result.stdout + result.stderr
         return result.stdout
 
@@ -139,4 +140,11 @@ def test_connect_prints_a_configuration_that_finds_the_key_without_showing_it(gu
     assert provider["options"] == {"baseURL": guarded.url + "/v1", "apiKey": f"{{file:{guarded.file}}}"}
     script = printed("anthropic") + 'echo "$ANTHROPIC_BASE_URL $ANTHROPIC_API_KEY"'
     assert subprocess.check_output(["sh", "-c", script], text=True).split() == [guarded.url, guarded.key]
+    script = printed("aider") + 'echo "$AIDER_OPENAI_API_BASE $AIDER_OPENAI_API_KEY $AIDER_MODEL"'
+    assert subprocess.check_output(["sh", "-c", script], text=True) == f"{guarded.url}/v1 {guarded.key} openai/m\n"
+    (model,) = yaml.safe_load(printed("continue"))["models"]
+    assert (model["apiBase"], model["defaultCompletionOptions"]["contextLength"]) == (guarded.url + "/v1", 8192)
+    (model,) = json.loads(printed("zed"))["language_models"]["openai_compatible"]["Leyden"]["available_models"]
+    assert (model["name"], model["max_tokens"]) == ("m", 8192)
+    assert f"Base URL: {guarded.url}/v1\n" in printed("cline")
     assert "--api-key-file" in leyden("connect", "codex", "--url", guarded.url).stderr

@@ -12,6 +12,7 @@ from leyden.engine.types import EngineInfo, Load, Token
 from leyden.server.app import create_app
 from leyden.server.door.access import Access
 from leyden.server.door.intake import Intake
+from leyden.server.roster import OneModel
 from leyden.server.served_model import ServedModel
 from tests.running import events
 
@@ -189,6 +190,7 @@ class _ScriptedEngine:
 
     info = EngineInfo("none", 1, 1 << 20, 1 << 20, cache_bytes=0)
     load = Load()
+    state = "loaded"
 
     def __init__(self, tokenizer):
         self._tokenizer = tokenizer
@@ -210,5 +212,6 @@ def scripted(folder):
     """All of the server but its engine, in this process."""
     prompter = Prompter(folder)
     engine = _ScriptedEngine(prompter.tokenizer)
-    app = create_app(ServedModel("m", prompter, engine, 8), Access.of("localhost", {}, ()), Intake())
+    served = ServedModel("m", lambda: prompter, engine, 8)
+    app = create_app(OneModel(served, engine), Access.of("localhost", {}, ()), Intake())
     yield SimpleNamespace(http=TestClient(app, "http://localhost"), engine=engine)

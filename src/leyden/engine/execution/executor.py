@@ -50,6 +50,10 @@ class Executor:
         saved, restored = self.transfers.finished()
         return Result(seconds, segments, saved, restored)
 
+    def share_done(self, sequence: int) -> float:
+        """Of the paused step that holds it."""
+        return next((step.share_done for step in self._paused.values() if sequence in step.segments), 0)
+
     def _do_upkeep(self, upkeep: Upkeep) -> None:
         self._ahead.forget(upkeep.ended)
         for backlog in self._backlogs.values():

@@ -33,6 +33,10 @@ class PausableStep:
         self._taps: dict[int, Tensor] = {}  # by block
         self.results = {sequence: SegmentResult() for sequence in self.segments}
 
+    @property
+    def share_done(self) -> float:
+        return (self._block + self._rows_done / len(self._positions)) / len(self._loaded.model.block_kinds)
+
     def narrow_to(self, work: Forward) -> None:
         """Drops the rows of the sequences that have left the step since it paused."""
         self._work = work

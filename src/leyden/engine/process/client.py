@@ -35,6 +35,14 @@ class EngineProcess:
         """Why it cannot answer now."""
         return self.failure or self.load.failure or self._cut_off or self._silence()
 
+    @property
+    def state(self) -> str:
+        return "failed" if self.trouble else "loaded"
+
+    @property
+    def pid(self) -> int:
+        return self._child.pid
+
     def load_model(self, folder: Path, options: EngineOptions) -> None:
         with suppress(ChannelClosedError):  # `ready` then says how it ended
             self._child.channel.send((folder, options))
@@ -99,6 +107,12 @@ class EngineProcess:
     def close(self) -> None:
         loaded = hasattr(self, "info")  # until then it has nothing to save, and does not listen
         self._child.close(_EXIT_SECONDS if loaded and not self._silence() else 0)
+
+    async def aclose(self) -> None:
+        """As `close`, for an event loop that goes on afterwards."""
+        await asyncio.to_thread(self.close)
+        if hasattr(self, "_channel"):
+            self._channel.close()
 
     def _silence(self) -> str | None:
         seconds = time.monotonic() - self._last_heard

@@ -14,8 +14,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from leyden.errors import LeydenError
 from leyden.server.errors import Fault
+from leyden.server.page import PAGE_PATHS
 
 _ORIGIN = re.compile(r"\*|[a-z*][a-z0-9+.*-]*://[^/\s]+")
+_OPEN_PATHS = {"/health", *PAGE_PATHS}  # the page is the same for everyone, and asks for the key itself
 _FOREIGN_HOST = "The Host header must name localhost, a loopback address or a host of --allow-origin."
 _FOREIGN_PAGE = "This web page's Origin may not use the server; --allow-origin would let it."
 _WRONG_KEY = "The API key is missing or wrong; send it as `Authorization: Bearer` or `x-api-key`."
@@ -79,7 +81,7 @@ class Access:
 
         async def with_key(scope: Scope, receive: Receive, send: Send) -> None:
             respond = app
-            if scope["caller"] is None and scope["path"] != "/health":
+            if scope["caller"] is None and scope["path"] not in _OPEN_PATHS:
                 fault = Fault(401, _WRONG_KEY, code="invalid_api_key")
                 respond = fault.response(scope, {"WWW-Authenticate": "Bearer"})
             await respond(scope, receive, send)

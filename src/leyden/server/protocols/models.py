@@ -1,5 +1,6 @@
 """GET /v1/models: one body that OpenAI's clients, Anthropic's and Codex can each read."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from leyden.server.served_model import ANY_MODEL, ServedModel
@@ -48,7 +49,10 @@ def _for_codex(served: ServedModel, name: str) -> Json:
     }
 
 
-def listing(served: ServedModel) -> Json:
-    catalog = [_for_codex(served, name) for name in dict.fromkeys((served.name, ANY_MODEL))]
-    pages = {"has_more": False, "first_id": served.name, "last_id": served.name}
-    return {"object": "list", "data": [card(served)], "models": catalog} | pages
+def listing(models: Sequence[ServedModel]) -> Json:
+    catalog = [_for_codex(served, served.name) for served in models]
+    if len(models) == 1 and models[0].name != ANY_MODEL:
+        catalog.append(_for_codex(models[0], ANY_MODEL))
+    first, last = (models[0].name, models[-1].name) if models else (None, None)
+    pages = {"has_more": False, "first_id": first, "last_id": last}
+    return {"object": "list", "data": [card(served) for served in models], "models": catalog} | pages

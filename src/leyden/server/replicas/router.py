@@ -25,6 +25,7 @@ from leyden.server.door.access import Access
 from leyden.server.door.intake import Intake
 from leyden.server.door.listening import HttpServer, listen, url_of
 from leyden.server.errors import Fault, answer_errors
+from leyden.server.page import add_page
 from leyden.server.replicas.affinity import Affinity
 from leyden.server.transport import while_connected
 
@@ -50,6 +51,7 @@ class Router:
     def app(self) -> FastAPI:
         app = FastAPI(openapi_url=None, redirect_slashes=False)
         answer_errors(app)
+        add_page(app)
 
         @app.get("/health")
         async def health() -> Response:
@@ -58,8 +60,10 @@ class Router:
             return Response()
 
         @app.get("/metrics")
-        async def metrics() -> Response:
-            raise HTTPException(404, "Each replica has its own /metrics; `leyden ps --json` lists their addresses.")
+        @app.get("/status")
+        async def of_one_replica(request: Request) -> Response:
+            advice = "`leyden ps --json` lists their addresses"
+            raise HTTPException(404, f"Each replica has its own {request.scope['path']}; {advice}.")
 
         @app.api_route("/{path:path}", methods=["GET", "POST"])
         async def forward(request: Request) -> Response:

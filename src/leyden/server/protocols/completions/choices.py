@@ -20,6 +20,7 @@ class StreamOptions(Part):
 class ChoiceFields(GenerationFields, StructureFields):
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    return_progress: bool = False  # llama.cpp's
 
 
 class ChoiceWriter(ABC):
@@ -29,6 +30,7 @@ class ChoiceWriter(ABC):
         self.generation = generation
         self.envelope = generation.served.envelope(generation.id, kind)
         self._with_ids = fields.return_token_ids
+        self.shows_progress = fields.return_progress
         self._options = fields.stream_options
         self._sent_tokens = 0
         self._finished: set[int] = set()  # the indices of choices
@@ -74,7 +76,10 @@ class ChoiceWriter(ABC):
 
     def keep_alive(self) -> list[Json]:
         choice = next(choice for choice in self.generation.choices if choice.index not in self._finished)
-        return [self.envelope | {"choices": [self.chunk(choice, None)]}]
+        event = self.envelope | {"choices": [self.chunk(choice, None)]}
+        if self.shows_progress and not choice.reply.deltas:
+            event["prompt_progress"] = self.generation.prompt_progress(choice)
+        return [event]
 
     def closing(self) -> list[Json]:
         last = self.envelope | {"choices": [], "usage": self.usage()} | self.generation.account()

@@ -25,6 +25,7 @@ _DELTAS = {
 
 class _Writer:
     named_events = True
+    shows_progress = False
 
     def __init__(self, generation: Generation, fields: MessageFields) -> None:
         self._generation = generation

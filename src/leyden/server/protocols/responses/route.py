@@ -32,6 +32,7 @@ _ECHOED = {
 
 class _Writer:
     named_events = True
+    shows_progress = False
 
     def __init__(self, generation: Generation, fields: ResponseFields, history: History, toolbox: Toolbox) -> None:
         self._generation = generation

@@ -1,0 +1,1 @@
+"""Many models behind one address, of which those that are in use are loaded."""
