@@ -29,14 +29,14 @@ def _from_the_hub(receipt: Receipt) -> Downloaded:
 
 
 def downloaded() -> list[Downloaded]:
-    """Each name once. Leyden's own downloads come first."""
+    """In order of their names. Where two have the same, Leyden's own download counts."""
     found = [_from_the_hub(receipt) for receipt in receipts()]
     found += [Downloaded(name, path, (name.removesuffix(":latest"),)) for name, path in ollama.models().items()]
     found += [Downloaded(name, path) for name, path in lm_studio.models().items()]
     by_name: dict[str, Downloaded] = {}
     for model in found:
         by_name.setdefault(model.name.lower(), model)
-    return list(by_name.values())
+    return [by_name[name] for name in sorted(by_name)]
 
 
 def listed(names: Collection[str]) -> str:

@@ -22,9 +22,10 @@ def is_installed(service: Service) -> bool:
 def install(service: Service) -> Service:
     """The manager starts it anew. If that fails, nothing of the installation is left."""
     manager = manager_of(service.name)
+    manager.require_present()
     write_whole(manager.path, manager.text())
     try:
-        manager.stop()  # which also shows that the manager answers, before a running service is given up
+        manager.stop()  # in case it has been installed before
         service = services.find(service.name)
         service.stop()
         service.unit = manager.path

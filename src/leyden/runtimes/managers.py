@@ -14,6 +14,7 @@ from leyden.files import home
 from leyden.runtimes.invocation import LEYDEN
 from leyden.runtimes.services import STOP_SECONDS, folder_of
 
+_ELSEWHERE = "Any other supervisor can run `leyden up NAME --foreground`."
 _RESTART_SECONDS = 10
 _STOP_SECONDS = STOP_SECONDS + 30
 
@@ -23,6 +24,8 @@ class Manager(Protocol):
     where_it_logs: str
 
     def text(self) -> str: ...
+
+    def require_present(self) -> None: ...
 
     def start(self) -> None:
         """Now, and at every boot."""
@@ -48,8 +51,7 @@ def _ask(*command: str) -> "subprocess.CompletedProcess[str]":
     try:
         return subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
     except OSError:
-        advice = "any supervisor can run `leyden up NAME --foreground`"
-        raise LeydenError(f"There is no {command[0]} here; {advice}.") from None
+        raise LeydenError(f"There is no {command[0]} here. {_ELSEWHERE}") from None
 
 
 def _require(*command: str) -> None:
@@ -89,6 +91,10 @@ TimeoutStopSec={_STOP_SECONDS}
 [Install]
 WantedBy=default.target
 """
+
+    def require_present(self) -> None:
+        if _ask("systemctl", "--user", "show", "--property=Version").returncode:
+            raise LeydenError(f"No systemd runs for this user; log in as that user, not by su or sudo. {_ELSEWHERE}")
 
     def start(self) -> None:
         _require("systemctl", "--user", "daemon-reload")
@@ -130,6 +136,10 @@ class Launchd:
             "StandardErrorPath": str(folder_of(self._name) / "launchd.log"),
         }
         return plistlib.dumps(job).decode()
+
+    def require_present(self) -> None:
+        if _ask("launchctl", "print", self._domain).returncode:
+            raise LeydenError(f"launchd runs agents only for a user who is logged in at the screen. {_ELSEWHERE}")
 
     def start(self) -> None:
         _ask("launchctl", "bootout", self._job)  # a job that has ended is still loaded
