@@ -76,6 +76,7 @@ test_tools() {
   fi
   if command -v apt-get >/dev/null && ! command -v clang++ >/dev/null; then packages+=(clang); fi
   if grep -qs '^ID=debian' /etc/os-release && ! command -v chromium >/dev/null; then packages+=(chromium); fi
+  if command -v apt-get >/dev/null && ! command -v tesseract >/dev/null; then packages+=(tesseract-ocr); fi
   if command -v apt-get >/dev/null && ! command -v systemd-analyze >/dev/null; then packages+=(systemd); fi
   [ ${#packages[@]} = 0 ] || need "the tests' tools" "${packages[@]}"
   programs temporalio-cli:temporal docker-compose:docker-compose nodejs:node
@@ -91,7 +92,9 @@ dev_environment() {
     install 'pip>=25.1'
     install --no-compile --group "$root/pyproject.toml:dev"
     wait $!
-    PATH=$venv/bin:$PATH install --no-compile --no-build-isolation -Cbuild-dir="$root/build/dev" --editable "${root}[extract]"
+    # lm-eval's table writer asks for an older chardet than Leyden does, and works with the newer.
+    PATH=$venv/bin:$PATH install --no-compile --no-warn-conflicts --no-build-isolation \
+      -Cbuild-dir="$root/build/dev" --editable "${root}[extract]"
     echo "$root $stamp" >"$venv/stamp"
   fi
   export PATH=$venv/bin:$PATH

@@ -7,6 +7,7 @@ import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
@@ -19,19 +20,46 @@ def home() -> Path:
     return Path(os.environ.get("LEYDEN_HOME") or state).expanduser().absolute()
 
 
-def decoded(data: bytes, what: str) -> str:
-    """UTF-8, -16 or -32, with any line ending."""
+class NotTextError(LeydenError):
+    """Its message can follow "it" or a file's name."""
+
+
+def decoded(data: bytes, legacy_encoding: str | None = None) -> tuple[str, str]:
+    """The text, with each line ended by one \\n, and its encoding. `legacy_encoding` is for what is not Unicode."""
+    import chardet
+
+    # Plain ASCII can look like these two.
+    found = chardet.detect(data, max_bytes=len(data) + 1, prefer_superset=True, exclude_encodings=("hz", "utf-7"))
+    encoding = found["encoding"]
+    if encoding is None:
+        raise NotTextError("is not text")
+    if legacy_encoding and not encoding.lower().startswith("utf"):
+        encoding = legacy_encoding
     try:
-        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
-    except UnicodeError:
-        raise LeydenError(f"{what} is not Unicode text; save it as UTF-8.") from None
-    if "\0" in text:
-        raise LeydenError(f"{what} is not text.")
+        text = io.TextIOWrapper(io.BytesIO(data), encoding).read()
+    except (UnicodeError, LookupError):
+        raise NotTextError(f"is not text in {encoding}") from None
+    return text.removeprefix("\ufeff"), "UTF-8" if text.isascii() else encoding
+
+
+def read_text(path: Path, what: str, most_mib: int) -> str:
+    """However it was saved. `what` names the file in errors."""
+    try:
+        with path.open("rb") as file:
+            chunks = iter(lambda: file.read(1 << 20), b"")
+            data = b"".join(islice(chunks, most_mib + 1))
+        if len(data) > most_mib << 20:
+            raise LeydenError(f"The {what} {path} is larger than the limit of {most_mib:,} MiB.")
+        text, _ = decoded(data)
+    except OSError as error:
+        raise LeydenError(f"The {what} {path} cannot be read: {error.strerror}.") from None
+    except NotTextError as error:
+        raise LeydenError(f"The {what} {path} {error}.") from None
     return text
 
 
 def read_lines(path: Path, what: str, most_mib: int) -> Iterator[str]:
-    """UTF-8, -16 or -32, with or without a BOM and with any line ending. `what` names the file in errors."""
+    """Of JSON, which may be too long to hold at once, and is always Unicode. `what` names the file in errors."""
     try:
         with path.open("rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4])) as file:
             room = most_mib << 20

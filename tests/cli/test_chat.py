@@ -41,16 +41,15 @@ def chatted(hybrid, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_piped_input_joins_the_prompt(chatted, encoding):
-    turns, _ = chatted("Sum it up.", "--system", "Be brief.", stdin="Größe\r\n/clear\r\n".encode(encoding))
-    assert turns == [[("system", "Be brief."), ("user", "Größe\n/clear\n\nSum it up.")]]
+    turns, _ = chatted("Sum it up.", "--system", "Be brief.", stdin="Die Größe ist gut.\r\n/clear\r\n".encode(encoding))
+    assert turns == [[("system", "Be brief."), ("user", "Die Größe ist gut.\n/clear\n\nSum it up.")]]
 
 
-@pytest.mark.parametrize(("data", "words"), [(b"caf\xe9 noir", "not Unicode"), (b"PK\3\4\0\0", "is not text")])
-def test_piped_bytes_that_are_no_text_are_refused(chatted, data, words):
-    with pytest.raises(LeydenError, match=words):
-        chatted("Sum it up.", stdin=data)
+def test_piped_bytes_that_are_no_text_are_refused(chatted):
+    with pytest.raises(LeydenError, match="is not text"):
+        chatted("Sum it up.", stdin=b"PK\3\4\0\0")
 
 
 def test_commands_do_not_reach_the_model(chatted):

@@ -73,7 +73,8 @@ def test_each_dialect_is_known_by_its_documented_replies(dialect, expected, coun
 
     reply, runtime, counted = against(Mock(dialect, context=777, thinking=2).application(), work)
     assert (
-        runtime.model_dump(exclude_none=True, exclude={"template_sha256"}) == {"name": dialect, "model": "m"} | expected
+        runtime.model_dump(exclude_none=True, exclude={"template_sha256", "weights_hint"})
+        == {"name": dialect, "model": "m"} | expected
     )
     assert (reply.reasoning, reply.text, reply.finish, len(reply.chunks)) == (" hm hm", " w0 w1 w2", "length", 5)
     assert counted == counts
@@ -83,7 +84,11 @@ def test_each_dialect_is_known_by_its_documented_replies(dialect, expected, coun
     ("stream", "error"),
     [
         ('data: {"choices": [{"delta": {"content": "a"}}]}\n\n', "the stream ended before the reply did"),
-        ('data: {"choices": [{"delta": {"content": "a"}}]}\n\ndata: [DONE]', None),
+        ('data: {"choices": [{"delta": {"content": "a"}}]}\n\ndata: [DONE]', "the stream ended before the reply did"),
+        ('data: {"choices": [{"delta": {"content": "a"}, "finish_reason": "stop"}]}', None),
+        ('data: {"choices": [{"delta": {}, "finish_reason": "abort"}]}', "the server ended the reply with 'abort'"),
+        ('data: {"choices": [{"delta": {}, "finish_reason": "new"}]}', "the server ended the reply with 'new'"),
+        ('error: {"message": "no memory"}\n\ndata: {"choices": [{"finish_reason": "stop"}]}', "no memory"),
         ('data: {"error": {"message": "engine died"}}\n\n', "engine died"),
         ("data: {oops\n\n", "the stream is malformed"),
         ('data: {"choices": 3}\n\n', "the stream is malformed"),
@@ -118,7 +123,8 @@ def test_no_event_makes_the_client_raise(event, route):
 def test_a_body_that_stays_open_after_its_end_marker_does_not_hold_the_client():
     async def handler(request):
         await (response := web.StreamResponse()).prepare(request)
-        await response.write(b'data: {"choices": [{"delta": {"content": "a"}}]}\n\ndata: [DONE]\n\n')
+        await response.write(b'data: {"choices": [{"delta": {"content": "a"}, "finish_reason": "stop"}]}\n\n')
+        await response.write(b"data: [DONE]\n\n")
         await asyncio.sleep(1e6)
 
     reply = against(answering(handler), lambda client: client.generate(HELLO))

@@ -1,4 +1,5 @@
 import asyncio
+import json
 import subprocess
 import threading
 from contextlib import ExitStack
@@ -9,7 +10,7 @@ from leyden.runtimes.process import free_ports
 from tests.conftest import program
 from tests.extract.model import Reader
 from tests.lab.virtual import serving
-from tests.running import answers, wait_for
+from tests.running import answers, invoke, wait_for
 
 
 @pytest.fixture(scope="session")
@@ -47,3 +48,14 @@ def reader(served):
     model = Reader(cache=0)
     model.url = served(serving(model.application()))
     return model
+
+
+@pytest.fixture
+def extract(reader, temporal, tmp_path):
+    (tmp_path / "docs").mkdir()
+
+    def run(*flags, output="out"):
+        arguments = ["extract", tmp_path / "docs", "-o", tmp_path / output, "--url", reader.url, "--temporal", temporal]
+        return json.loads(invoke(*arguments, "--json", *flags).stdout)
+
+    return run

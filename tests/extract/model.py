@@ -26,6 +26,13 @@ def facts_of(section, constrained):
         }
 
 
+def records_of(section):
+    for fact in facts_of(section, constrained=True):
+        sentence = fact["evidence"]
+        amount = int(re.search(r"\d+", sentence)[0]) + ("misread" in sentence)
+        yield {"evidence": sentence, "record": {"amount": amount, "terms": {"payer": sentence.split()[0]}}}
+
+
 def verdicts_on(text):
     facts = [json.loads(line) for line in re.findall(r"^\d+\. (\{.*)", text.rpartition("Facts:\n")[2], re.MULTILINE)]
     for n, fact in enumerate(facts, 1):
@@ -45,6 +52,8 @@ class Reader(Mock):
             return ["zq7"], None
         if "\n\nFacts:\n" in text:
             reply = {"verdicts": list(verdicts_on(text)), "missed": ["Something."] * ("missed" in text)}
+        elif "You draw records" in body["messages"][0]["content"]:
+            reply = {"facts": list(records_of(text.partition("Section:\n")[2]))}
         else:
             reply = {"facts": list(facts_of(text.partition("Section:\n")[2], "evidence ::=" in grammar))}
         return re.findall(".{1,100}", json.dumps(reply)), None

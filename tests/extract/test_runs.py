@@ -20,23 +20,12 @@ from leyden.extract.durable.workflow import ExtractionWorkflow
 from leyden.extract.page import write_page
 from leyden.extract.results import Results
 from tests.conftest import program
-from tests.extract.documents.samples import write_pdf
+from tests.extract.documents.samples import drawn
 from tests.running import invoke
 
 TEXT = "# Café\n\nGuests must “sign” in.\nIt costs €5 — daily.\n\n"
 TEXT += "## Rest\n\n=1+1 is <img src=x onerror=alert(1)> two. We paraphrase this.\n"
 STORED = Path(__file__).parent / "version-1"
-
-
-@pytest.fixture
-def extract(reader, temporal, tmp_path):
-    (tmp_path / "docs").mkdir()
-
-    def run(*flags, output="out"):
-        arguments = ["extract", tmp_path / "docs", "-o", tmp_path / output, "--url", reader.url, "--temporal", temporal]
-        return json.loads(invoke(*arguments, "--json", *flags).stdout)
-
-    return run
 
 
 def lines(path):
@@ -48,8 +37,11 @@ def test_copies_give_the_same_facts_at_true_offsets(extract, reader, tmp_path):
     for name, encoding in savings.items():
         (tmp_path / f"docs/{name}.md").write_text(TEXT, encoding, newline="\n" if name == "plain" else "\r\n")
     (tmp_path / "docs/photo.jpg").write_bytes(b"\xff\xd8")
-    write_pdf(tmp_path / "docs/paper.pdf", ["Dogs bark."], ["Cats sleep."])
-    summary = extract("--no-constrain")
+    (tmp_path / "docs/paper.pdf").write_bytes(drawn(["Dogs bark."], ["Cats sleep."]))
+    with pytest.raises(LeydenError, match=r"Not everything was read: .*photo\.jpg"):
+        extract("--no-constrain")
+    summary = Results(tmp_path / "out").summary().model_dump()
+    assert summary["encodings"] == {str(tmp_path / "docs/windows.md"): "Windows-1252"}
     assert (summary["asked"], summary["facts"], summary["rejected"]) == (3, 14, {"not found": 4})
     assert list(summary["unreadable"]) == [str(tmp_path / "docs/photo.jpg")]
     facts = {}
@@ -144,6 +136,7 @@ def test_the_judge_and_the_page(extract, reader, temporal, tmp_path, browser):
     expected = {"judged": 13, "clean": 11, "supported": 12, "atomic": 12, "skipped": 1, "contradictory": 1, "missed": 1}
     assert {name: found["runs"][1][name] for name in expected} == expected
     assert found["runs"][1]["standard_error"] == approx((11 * 2 / 13**3) ** 0.5)
+    assert (found["runs"][1]["low"], found["runs"][1]["high"]) == approx((0.5777, 0.9567), abs=1e-4)  # Wilson's
     assert (found["contrast"]["verdict"], found["contrast"]["gap"]) == ("tie", approx(11 / 13 - 10 / 12))
     assert found["evidence_jaccard"] == approx(6.5 / 7)
     assert found["calibration"] == {"labels": 3, "unmatched": 0, "agreement": approx(2 / 3), "kappa": approx(0.4)}
@@ -159,6 +152,31 @@ def test_the_judge_and_the_page(extract, reader, temporal, tmp_path, browser):
     statement, quote = (page.locator(".fact").first.locator(part).first.bounding_box() for part in ("p", "blockquote"))
     assert (statement["y"], statement["x"] + statement["width"] < quote["x"]) == (quote["y"], True)
     assert "not supported" in page.locator(".fact", has_text="This is false.").first.text_content()
+
+
+def test_the_page_searches_and_filters_ten_thousand_facts(extract, tmp_path, browser):
+    (tmp_path / "docs/a b#.pdf").write_bytes(drawn(["Dogs bark."], ["The café must shut."]))
+    rules = (" ".join(f"Rule r{50 * s + n}x holds." for n in range(50)) for s in range(200))
+    (tmp_path / "docs/rules.md").write_text("".join(f"# Part\n{text}\n" for text in rules))
+    assert extract()["facts"] == 10_002
+    page = browser(tmp_path / "out/facts.html")
+
+    def shown():
+        return page.evaluate(
+            "[...document.querySelectorAll('mark')].filter(m => !m.closest('[hidden]')).map(m => m.textContent)"
+        )
+
+    for words, quotes in [("R9876x", ["Rule r9876x holds."]), ("shut cafe", ["The café must shut."])]:
+        page.fill("[name=search]", words)
+        assert (shown(), page.text_content("output")) == (quotes, "1 of 10,002")
+    assert (
+        page.evaluate("document.querySelectorAll('.fact a')[1].href")
+        == (tmp_path / "docs/a b#.pdf").as_uri() + "#page=2"
+    )
+    page.fill("[name=search]", "")
+    page.select_option("[name=source]", str(tmp_path / "docs/a b#.pdf"))
+    page.select_option("[name=kind]", "Observation")
+    assert shown() == ["Dogs bark."]
 
 
 def test_a_sweep_sets_quality_beside_speed(reader, tmp_path):

@@ -22,6 +22,15 @@ OWNERS = {
     "lmstudio": "organization_owner",
 }
 
+_STOP = b'data: {"choices": [{"delta": {}, "finish_reason": "stop"}]}'
+BAD_ENDS = {
+    "abort": _STOP.replace(b"stop", b"abort"),
+    "error": _STOP.replace(b"stop", b"error"),
+    "error field": b'error: {"code": 500, "message": "out of memory"}\n\n' + _STOP,
+    "error event": b"event: error\ndata: out of memory\n\n" + _STOP,
+    "none": b": nothing",
+}
+
 
 @dataclass
 class Mock:
@@ -38,6 +47,9 @@ class Mock:
     cache: int | str = 1  # tokens in a block; 0 for none; "states" resumes only where a prompt ended
     key: str | None = None
     die_after: int | None = None  # requests
+    bad_end: str | None = None
+    good_requests: int = 0  # before the first that has it
+    weights: str = "one"
     faults: list = field(default_factory=list)
     bodies: list = field(default_factory=list)
     running: int = 0
@@ -59,7 +71,7 @@ class Mock:
 
     def documents(self):
         """What each runtime's documentation or source gives for these routes."""
-        card = {"id": "m", "object": "model", "owned_by": OWNERS.get(self.dialect, "someone")}
+        card = {"id": "m", "object": "model", "owned_by": OWNERS.get(self.dialect, "someone"), "root": self.weights}
         card |= {"max_model_len": self.context} if self.dialect in ("vllm", "sglang") else {}
         loaded = {"id": "m", "config": {"context_length": self.context}}
         return {"/v1/models": {"object": "list", "data": [card]}} | {
@@ -230,6 +242,9 @@ class Mock:
             if "cuts streams" in faults and start:
                 return response
         await asyncio.sleep(self.decode and 0.05)  # the end of a stream is not part of its latency
+        if self.bad_end and len(self.bodies) > self.good_requests:
+            await response.write(BAD_ENDS[self.bad_end] + b"\n\ndata: [DONE]\n\n")
+            return response
         await send({"choices": [{"delta": {}, "finish_reason": finish}]})
         if "no usage" not in faults:
             await send({"choices": [], "usage": usage(len(pieces))})

@@ -1,5 +1,6 @@
 """The `leyden` command. Each command imports what it needs when it runs."""
 
+import io
 import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
@@ -54,6 +55,8 @@ def leyden(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # under an ASCII locale it would raise for a name with an accent
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="leyden")
     except LeydenError as error:

@@ -44,12 +44,13 @@ def _workloads(names: list[str], settings: dict[str, Any]) -> list["Workload"]:
         raise typer.BadParameter(f"{unknown[0]} is not one of {', '.join(kinds)}.", param_hint="--workload")
     if "trace" in names and "file" not in settings:
         raise typer.BadParameter("trace needs --trace FILE.", param_hint="--workload")
-    known = {setting: None for name in names for setting in kinds[name].model_fields}
+    fields = {name: [field.alias or key for key, field in kinds[name].model_fields.items()] for name in names}
+    known = {setting: None for name in names for setting in fields[name]}
     if unused := [setting for setting in settings if setting not in known]:
         raise LeydenError(f"{unused[0]} is not a setting of {' or '.join(names)}; there are {', '.join(known)}.")
     workloads = []
     for name in names:
-        its_settings = {setting: value for setting, value in settings.items() if setting in kinds[name].model_fields}
+        its_settings = {setting: value for setting, value in settings.items() if setting in fields[name]}
         workloads.append(parse(kinds[name], its_settings, name))
     return workloads
 

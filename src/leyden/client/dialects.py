@@ -14,6 +14,7 @@ class Dialect:
     tried: bool = False  # against the real program, and not only its documented replies
     neutral: Json = field(default_factory=lambda: _PENALTIES)  # defaults differ, so every setting is sent
     no_thinking: Json = field(default_factory=lambda: _TEMPLATE_OFF)
+    refuses_overflow: bool = False  # where others cut a prompt that is too long, and say nothing
     omits_zero_hits: bool = False  # it gives a cached count only when that is not 0
     grammar_field: tuple[str, ...] = ()  # its path in the body
     budget_field: tuple[str, ...] = ()  # of thinking tokens
@@ -22,6 +23,7 @@ class Dialect:
 
 DIALECTS = {
     "leyden": Dialect(
+        refuses_overflow=True,
         tried=True,
         neutral=_PENALTIES | _COUNT_EACH_CHUNK | {"top_k": 0, "min_p": 0, "repetition_penalty": 1},
         grammar_field=("structured_outputs", "grammar"),
@@ -29,6 +31,7 @@ DIALECTS = {
         hints={"cache": "Leave out --no-prefix-cache, or raise --cache-size.", "context": "See --max-model-len."},
     ),
     "llama.cpp": Dialect(
+        refuses_overflow=True,
         tried=True,
         neutral=_PENALTIES | {"top_k": 0, "min_p": 0, "repeat_penalty": 1},
         grammar_field=("grammar",),
@@ -42,6 +45,7 @@ DIALECTS = {
         },
     ),
     "vllm": Dialect(
+        refuses_overflow=True,
         tried=True,
         neutral=_PENALTIES | _COUNT_EACH_CHUNK | {"top_k": 0, "min_p": 0, "repetition_penalty": 1},
         omits_zero_hits=True,
@@ -55,6 +59,7 @@ DIALECTS = {
         },
     ),
     "sglang": Dialect(
+        refuses_overflow=True,
         neutral=_PENALTIES | _COUNT_EACH_CHUNK | {"top_k": -1, "min_p": 0, "repetition_penalty": 1},
         omits_zero_hits=True,
         grammar_field=("ebnf",),

@@ -138,8 +138,7 @@ class Client:
                 break
         for event in splitter.close():
             reply.take(route, json.loads(event), clock())
-        if not (reply.finish or reply.error or (splitter.done and reply.chunks)):
-            reply.error = "the stream ended before the reply did"
+        reply.note_the_end()
 
 
 async def status_of(url: str) -> int | None:

@@ -9,6 +9,13 @@ CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 RESPONSES = "/v1/responses"
 MESSAGES = "/v1/messages"
+# Any other end is a failure: vLLM's `abort`, `error` and `repetition`, SGLang's `abort`, a `content_filter` or a
+# `refusal`, and none at all, which is how Ollama ends when its runner has gone.
+GOOD_ENDS = (
+    "stop", "length", "tool_calls", "function_call",
+    "end_turn", "max_tokens", "stop_sequence", "tool_use", "model_context_window_exceeded",  # Anthropic's
+    "eos", "eos_token",  # of TGI, and of servers like it
+)  # fmt: skip
 
 
 @dataclass
@@ -55,6 +62,11 @@ class Reply:
         """Until its end, if it had no token."""
         return (self.chunks[0] if self.chunks else self.ended) - self.sent
 
+    def note_the_end(self) -> None:
+        """Once the stream is over."""
+        if not self.error and self.finish not in GOOD_ENDS:
+            self.error = bad_end(self.finish)
+
     def take(self, route: str, event: Json, now: float) -> None:
         """Adds one event of the stream."""
         if event.get("error") or event.get("object") == "error" or event.get("type") == "error":
@@ -73,6 +85,10 @@ class Reply:
         self.chunks.append(now)
         if has_output and self.first_output is None:
             self.first_output = now
+
+
+def bad_end(finish: object) -> str:
+    return f"the server ended the reply with {finish!r}" if finish else "the stream ended before the reply did"
 
 
 def dig(value: Any, *path: str | int) -> Any:
@@ -110,7 +126,8 @@ def _openai_choice(reply: Reply, choice: Json) -> bool:
         call.arguments += function.get("arguments") or ""
         if function.get("name") or function.get("arguments"):
             output = True
-    reply.finish = choice.get("finish_reason") or reply.finish
+    if reply.finish is None or reply.finish in GOOD_ENDS:  # one choice's good end does not make up for another's
+        reply.finish = choice.get("finish_reason") or reply.finish
     reply.output_ids += choice.get("token_ids") or ()
     reply.prompt_ids = choice.get("prompt_token_ids") or reply.prompt_ids
     if logprobs := choice.get("logprobs"):
@@ -149,7 +166,10 @@ def _responses(reply: Reply, event: Json) -> bool:
         reply.error = error_message(event["response"])
     elif kind in ("response.completed", "response.incomplete") or event.get("object") == "response":
         response = event.get("response", event)
-        reply.finish = "length" if response.get("status") == "incomplete" else "stop"
+        status = response.get("status") or kind.removeprefix("response.")
+        why = dig(response, "incomplete_details", "reason") or "max_output_tokens"
+        ends = {"completed": "stop", "incomplete": "length" if why == "max_output_tokens" else why}
+        reply.finish = ends.get(status, status)
         usage = response.get("usage")
         reply.prompt_tokens = count(dig(usage, "input_tokens"))
         reply.output_tokens = count(dig(usage, "output_tokens"))

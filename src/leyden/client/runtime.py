@@ -15,6 +15,7 @@ from leyden.client.reply import CHAT, Json, count, dig
 from leyden.errors import LeydenError
 
 _OWNERS = {"leyden": "leyden", "vllm": "vllm", "sglang": "sglang", "llamacpp": "llama.cpp"}
+_ABOUT_WEIGHTS = ("weights", "root", "parent", "digest", "revision")  # in a model's card
 
 
 class Runtime(BaseModel, frozen=True):
@@ -27,10 +28,16 @@ class Runtime(BaseModel, frozen=True):
     quantization: str | None = None
     template_sha256: str | None = None
     weights_digest: str | None = None
+    weights_hint: str | None = None  # a hash of all else that it reveals of them, such as their path and size
 
     @property
     def dialect(self) -> Dialect:
         return DIALECTS.get(self.name, DIALECTS["unknown"])
+
+    @property
+    def weights_traits(self) -> str:
+        """Equal for the same model, as far as the server lets that be seen."""
+        return json.dumps([self.quantization, self.weights_digest, self.weights_hint, self.template_sha256])
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}" if self.version else self.name
@@ -65,6 +72,10 @@ async def identify(client: Client) -> Runtime:
     card = next((card for card in cards if card["id"] == model), cards[0] if len(cards) == 1 else {})
     name, found = await _recognise(client, model, card, several=len(cards) > 1)
     template = found.pop("template", None)
+    revealed = [card.get(key) for key in _ABOUT_WEIGHTS] + [dig(card, "meta", key) for key in ("n_params", "size")]
+    revealed += found.pop("revealed", [])
+    if any(revealed):
+        found["weights_hint"] = hashlib.sha256(json.dumps(revealed).encode()).hexdigest()[:16]
     return Runtime(
         name=name,
         model=model,
@@ -86,7 +97,12 @@ async def _recognise(client: Client, model: str, card: Json, several: bool) -> t
             return name, {"version": dig(await client.ask("/version"), "version"), "template": template}
         case "sglang":
             info = await client.ask("/server_info") or await client.ask("/get_server_info")
-            return name, {"version": dig(info, "version"), "quantization": dig(info, "quantization")}
+            revealed = [dig(info, key) for key in ("model_path", "revision", "weight_version")]
+            return name, {
+                "version": dig(info, "version"),
+                "quantization": dig(info, "quantization"),
+                "revealed": revealed,
+            }
         case "llama.cpp":
             props = await client.ask("/props")
             return name, {
@@ -94,6 +110,7 @@ async def _recognise(client: Client, model: str, card: Json, several: bool) -> t
                 "context": dig(props, "default_generation_settings", "n_ctx"),
                 "quantization": dig(props, "model_ftype"),
                 "template": dig(props, "chat_template"),
+                "revealed": [dig(props, "model_path")],
             }
     if found := await _ask_ollama(client, model):
         return "ollama", found
@@ -127,7 +144,8 @@ async def _ask_lmstudio(client: Client, model: str) -> Json | None:
         for instance in _entries(entry["loaded_instances"]):
             if instance.get("id") == model:
                 context = dig(instance, "config", "context_length")
-                return {"context": context, "quantization": dig(entry, "quantization", "name")}
+                revealed = [entry.get("size_bytes"), entry.get("selected_variant")]
+                return {"context": context, "quantization": dig(entry, "quantization", "name"), "revealed": revealed}
     return {"context": None, "quantization": None}
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from leyden.backends import machine
 from leyden.backends.base import ARITHMETIC_VERSION, Backend, Batch, StateStore, Tensor
 from leyden.backends.gpu.backend import GpuBackend
+from leyden.checkpoint.outward import outward_digest
 from leyden.checkpoint.weights import read_config
 from leyden.engine import capacity
 from leyden.engine.checkpoints import Checkpoints
@@ -116,6 +117,7 @@ class LoadedModel:
             max_num_seqs=self.capacity.streams,
             device=device,
             why_cpu=why_cpu,
+            weights=outward_digest(folder),
         )
 
     def _store(self, part_bytes: Sequence[int], frames: int | None) -> StateStore:

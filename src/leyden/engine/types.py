@@ -225,6 +225,7 @@ class EngineInfo:
     max_num_seqs: int = 1
     device: str = CPU  # or a GPU's name
     why_cpu: str | None = None  # if the choice was left to Leyden
+    weights: str = ""  # a digest that changes when their files do
 
     @property
     def place(self) -> str:

@@ -6,5 +6,5 @@ from leyden.errors import LeydenError
 
 
 def require_extra() -> None:
-    if not all(map(find_spec, ("temporalio", "pypdf", "bs4"))):
+    if not all(map(find_spec, ("temporalio", "pdfplumber", "docx", "tinyhtml5"))):
         raise LeydenError('Extraction needs the extra `extract`. In the checkout, run: pip install ".[extract]"')

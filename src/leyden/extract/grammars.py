@@ -3,9 +3,13 @@
 import json
 import re
 from collections.abc import Sequence
+from typing import Any
 
 LEAST_EVIDENCE = 12  # characters, or a weak model settles for one letter
-_UNITS = re.compile(r"[^\W\u2e80-\ud7a3]+|\S| ")  # words, but single characters in scripts without spaces
+# Words and whole numbers, but single characters in scripts without spaces.
+_UNITS = re.compile(
+    r"(?:(?<![^\s(])[-\u2212](?=\d))?[^\W\u2e80-\ud7a3]+(?:(?<=\d)(?:[.,:/]\d[^\W\u2e80-\ud7a3]*|%))*|\S| "
+)
 
 
 def _units(text: str) -> list[str]:
@@ -17,8 +21,12 @@ def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _outline(kinds: Sequence[str], gap: str, evidence: str, string: str) -> tuple[str, str]:
-    """The right sides of the rules for the whole and for a fact. Lark and GBNF spell these alike."""
+def _kind(kinds: Sequence[str]) -> str:
+    return "(" + " | ".join(_literal(_literal(name)) for name in kinds) + ")"  # quoted for JSON, then for the grammar
+
+
+def _outline(gap: str, **values: str) -> tuple[str, str]:
+    """The right sides of the rules for the whole and for a fact with these fields. Lark and GBNF spell these alike."""
 
     def spaced(*parts: str) -> str:
         return f" {gap} ".join(parts) if gap else " ".join(parts)
@@ -26,8 +34,7 @@ def _outline(kinds: Sequence[str], gap: str, evidence: str, string: str) -> tupl
     def field(name: str, value: str) -> str:
         return spaced(_literal(f'"{name}"'), '":"', value)
 
-    kind = "(" + " | ".join(_literal(_literal(name)) for name in kinds) + ")"  # quoted for JSON, then for the grammar
-    fields = field("evidence", evidence), '","', field("statement", string), '","', field("kind", kind)
+    fields = [part for name, value in values.items() for part in ('","', field(name, value))][1:]
     fact = spaced('"{"', *fields, '"}"')
     further_fact = spaced('","', "fact")
     reply = spaced('"{"', field("facts", f'"[" ({gap} fact ({further_fact})*)?'), '"]"', '"}"')
@@ -36,7 +43,17 @@ def _outline(kinds: Sequence[str], gap: str, evidence: str, string: str) -> tupl
 
 def lark(kinds: Sequence[str], quotable: str | None, compact: bool) -> str:
     """For Leyden, whose llguidance has a rule for the spans of a text."""
-    start, fact = _outline(kinds, "" if compact else "GAP?", "EVIDENCE" if quotable else "STRING", "STRING")
+    return _lark(quotable, compact, statement="STRING", kind=_kind(kinds))
+
+
+def lark_for_records(record: dict[str, Any], quotable: str, compact: bool) -> str:
+    """What llguidance cannot enforce of a record's schema is checked afterwards."""
+    options = {"x-guidance": {"lenient": True, "coerce_one_of": True, "whitespace_flexible": False}}
+    return f"{_lark(quotable, compact, record='record')}\nrecord: %json {json.dumps(record | options)}"
+
+
+def _lark(quotable: str | None, compact: bool, **fields: str) -> str:
+    start, fact = _outline("" if compact else "GAP?", evidence="EVIDENCE" if quotable else "STRING", **fields)
     rules = [f"start: {start}", f"fact: {fact}", r"GAP: /[ \n]{1,16}/"]
     rules.append(r'STRING: /"([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})+"/')
     if quotable:
@@ -69,7 +86,8 @@ def _gbnf_evidence(quotable: str) -> list[str]:
 
 def gbnf(kinds: Sequence[str], quotable: str | None, compact: bool) -> str:
     """For the other runtimes."""
-    start, fact = _outline(kinds, "" if compact else "gap", "evidence" if quotable else "string", "string")
+    evidence = "evidence" if quotable else "string"
+    start, fact = _outline("" if compact else "gap", evidence=evidence, statement="string", kind=_kind(kinds))
     rules = [f"root ::= {start}", f"fact ::= {fact}", r"gap ::= [ \n]{0,16}"]
     rules.append(r'string ::= "\"" ([^"\\\x00-\x1f] | "\\" (["\\/bfnrt] | "u" [0-9a-fA-F]{4}))+ "\""')
     if quotable:

@@ -1,15 +1,21 @@
 """The page that shows each fact beside its quote. It is written as it is read, so a large run needs no more memory."""
 
+import base64
+import hashlib
 from collections.abc import Iterator
+from importlib.resources import files
 from itertools import islice
+from pathlib import PurePath
 from typing import Any
+from urllib.parse import quote
 
 import jinja2
 
 from leyden.extract import sentences
 from leyden.extract.judging import quality
 from leyden.extract.judging.judge import facts_digest
-from leyden.extract.results import AXES, FactRow, Results, SectionRow
+from leyden.extract.records.schema import leaves
+from leyden.extract.results import AXES, FactRow, Results, SectionRow, Summary
 from leyden.files import writing_whole
 
 _AROUND = 160  # characters on each side of a quote
@@ -34,15 +40,33 @@ def _text_around(fact: FactRow, row: SectionRow) -> tuple[str, str]:
     return before, after
 
 
-def _sections(results: Results) -> Iterator[dict[str, Any]]:
+def _link(summary: Summary, source: str, page: int | None = None) -> str | None:
+    """It begins with a dot or a slash, so that no file's name can be taken for a scheme."""
+    location = summary.locations.get(source, source if PurePath(source).is_absolute() else None)
+    if location is None:
+        return None
+    place = f"#page={page}" if page and location.lower().endswith(".pdf") else ""
+    return ("file://" if PurePath(location).is_absolute() else "./") + quote(location) + place
+
+
+def _sections(results: Results, summary: Summary) -> Iterator[dict[str, Any]]:
     """The three files are in the same order, so a section's facts and rejections are the next so many."""
     facts, rejections = results.facts(), results.rejections()
     for row in results.sections():
         shown = []
         for fact in islice(facts, row.facts):
             before, after = _text_around(fact, row)
-            shown.append({"fact": fact, "before": before, "after": after})
-        yield {"row": row, "facts": shown, "rejections": list(islice(rejections, row.rejected))}
+            place = {
+                "link": _link(summary, fact.source, fact.page),
+                "by_ocr": fact.page in summary.ocr_pages.get(row.source, ()),
+            }
+            shown.append({"fact": fact, "before": before, "after": after, "fields": list(leaves(fact.record))} | place)
+        yield {
+            "row": row,
+            "link": _link(summary, row.source),
+            "facts": shown,
+            "rejections": list(islice(rejections, row.rejected)),
+        }
 
 
 def write_page(results: Results, calibration: dict[str, Any] | None = None) -> None:
@@ -54,11 +78,15 @@ def write_page(results: Results, calibration: dict[str, Any] | None = None) -> N
     if judgement:
         lines.extend(sentences.describe_judgement(judgement.judge, quality.figures(judgement)))
         lines.append(sentences.describe_calibration(calibration))
+    script = (files(__package__) / "facts.js").read_text("utf-8")
     parts = _TEMPLATES.get_template("facts.html").generate(
         title="Facts",
         summary=summary,
         lines=lines,
-        sections=_sections(results),
+        unread=sentences.what_is_unread(summary),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        sections=_sections(results, summary),
         verdicts={verdict.id: verdict for verdict in judgement.verdicts} if judgement else {},
         missed=judgement.missed if judgement else {},
         axes=AXES,

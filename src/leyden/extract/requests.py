@@ -7,6 +7,7 @@ from leyden.client.reply import Json
 from leyden.client.runtime import Runtime
 from leyden.errors import LeydenError
 from leyden.extract import grammars
+from leyden.extract.records.schema import PLACE
 from leyden.extract.tasks import Decoding, Task
 
 
@@ -16,14 +17,25 @@ def _nested(path: tuple[str, ...], value: object) -> Json:
 
 
 def _output_format(task: Task, runtime: Runtime) -> Json:
-    if task.kinds is None:
-        schema = {"name": "reply", "strict": True, "schema": json.loads(task.schema)}
-        return {"response_format": {"type": "json_schema", "json_schema": schema}}
-    if not runtime.dialect.grammar_field:
-        raise LeydenError(f"{runtime.name} takes no grammar, which this run needs; use one runtime for all workers.")
-    write = grammars.lark if runtime.name == "leyden" else grammars.gbnf
+    schema = json.loads(task.schema)
     quotable = None if task.quotable_from is None else task.text[task.quotable_from :]
-    return _nested(runtime.dialect.grammar_field, write(task.kinds, quotable, task.decoding.compact))
+    if task.kinds is None and quotable is None:
+        strict = "$defs" not in schema  # a server would refuse many of the schemas that users write
+        return {
+            "response_format": {
+                "type": "json_schema",
+                "json_schema": {"name": "reply", "strict": strict, "schema": schema},
+            }
+        }
+    if not runtime.dialect.grammar_field or (task.kinds is None and runtime.name != "leyden"):
+        raise LeydenError(f"{runtime.name} takes no grammar, which this run needs; use one runtime for all workers.")
+    if task.kinds is None:
+        record = {"$ref": PLACE, "$defs": schema["$defs"]}
+        grammar = grammars.lark_for_records(record, str(quotable), task.decoding.compact)
+    else:
+        write = grammars.lark if runtime.name == "leyden" else grammars.gbnf
+        grammar = write(task.kinds, quotable, task.decoding.compact)
+    return _nested(runtime.dialect.grammar_field, grammar)
 
 
 def request_body(task: Task, runtime: Runtime) -> Json:

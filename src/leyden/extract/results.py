@@ -37,6 +37,8 @@ class FactRow(Row):
     page: int | None = None
     section: str
     headings: list[str]
+    record: dict[str, Any] | None = None  # with a schema. The statement then lists its values
+    unsupported: list[str] = []  # its fields whose numbers or dates the evidence does not give
 
 
 class Rejection(Row):
@@ -53,6 +55,7 @@ class SectionRow(Row):
     source: str
     start: int
     headings: list[str]
+    context: list[str] = []
     text: str
     state: SectionState
     error: str | None = None
@@ -63,19 +66,26 @@ class SectionRow(Row):
 
     @property
     def section(self) -> Section:
-        return Section(self.start, self.text, tuple(self.headings))
+        return Section(self.start, self.text, tuple(self.headings), tuple(self.context))
 
 
 class Summary(Row):
     settings: dict[str, Any]
     kinds: dict[str, str]
+    record_schema: dict[str, Any] | None = None
     documents: int = 0
     unreadable: dict[str, str] = {}
-    texts: dict[str, str] = {}  # for HTML and PDF, the file of the text that offsets count in
+    # These go by a document's source.
+    partly_read: dict[str, list[str]] = {}  # each part that was not read, with why
+    texts: dict[str, str] = {}  # the file of the text that offsets count in, if that is not the document's own
+    encodings: dict[str, str] = {}  # if it is not Unicode
+    ocr_pages: dict[str, list[int]] = {}
+    locations: dict[str, str] = {}  # the path to it from the folder of results
     sections: int = 0
     asked: int = 0  # by the latest command
     states: dict[str, int] = {}
     facts: int = 0
+    flagged: int = 0  # records with an unsupported field
     rejected: dict[str, int] = {}
     output_tokens: int = 0
     outside_ms: dict[str, Any] = {}

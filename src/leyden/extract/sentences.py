@@ -19,7 +19,9 @@ def counted(count: int, thing: str) -> str:
 
 def describe_run(summary: Summary) -> Iterator[str]:
     sections = f"{counted(summary.sections, 'section')} of {counted(summary.documents, 'document')}"
-    yield f"{counted(summary.facts, 'fact')} from {sections}."
+    yield f"{counted(summary.facts, 'record' if summary.record_schema else 'fact')} from {sections}."
+    if summary.flagged:
+        yield f"Flagged: {counted(summary.flagged, 'record')} with a number or a date that its quote does not give."
     if summary.rejected:
         yield "Rejected: " + ", ".join(f"{count:,} {reason}" for reason, count in summary.rejected.items()) + "."
     for state, meaning in _STATES.items():
@@ -27,6 +29,14 @@ def describe_run(summary: Summary) -> Iterator[str]:
             yield f"{counted(summary.states[state], 'section')}: {meaning}."
     if summary.unreadable:
         yield f"{counted(len(summary.unreadable), 'file')} could not be read."
+    if summary.partly_read:
+        yield f"{counted(len(summary.partly_read), 'file')} could be read only in part."
+    if pages := sum(map(len, summary.ocr_pages.values())):
+        yield f"OCR read {counted(pages, 'page')}; check their quotes against the scans."
+    for encoding in dict.fromkeys(summary.encodings.values()):
+        first, *others = (source for source, its_own in summary.encodings.items() if its_own == encoding)
+        files = f"{first} and {counted(len(others), 'other file')}" if others else first
+        yield f"Read as {encoding}: {files}. If that is wrong, give --encoding."
     outside = summary.outside_ms
     if outside.get("count"):
         times = f"{number(outside['p50'])} ms at p50 and {number(outside['p99'])} at p99"
@@ -34,10 +44,15 @@ def describe_run(summary: Summary) -> Iterator[str]:
     yield from summary.notes
 
 
+def what_is_unread(summary: Summary) -> list[str]:
+    whole = [f"{source}: {why}" for source, why in summary.unreadable.items()]
+    return whole + [f"{source}: {part}" for source, parts in summary.partly_read.items() for part in parts]
+
+
 def describe_judgement(judge: str, found: dict[str, Any]) -> Iterator[str]:
     if found["judged"]:
-        rate = f"{found['clean_rate']:.1%} ± {100 * found['standard_error']:.1f}"
-        yield f"{judge} finds {found['clean']:,} of {counted(found['judged'], 'fact')} clean: {rate} (standard error)."
+        rate = f"{found['clean_rate']:.1%} (95%, by Wilson's interval: {found['low']:.1%} to {found['high']:.1%})"
+        yield f"{judge} finds {found['clean']:,} of {counted(found['judged'], 'fact')} clean: {rate}."
         yield ", ".join(f"{axis.replace('_', ' ')} {found[axis]:,}" for axis in AXES).capitalize() + "."
     yield (
         f"It lists {counted(found['missed'], 'missed assertion')}, skipped {counted(found['skipped'], 'fact')}, "
@@ -54,8 +69,7 @@ def describe_contrast(first: str, second: str, found: dict[str, Any]) -> str:
     points = {name: f"{100 * found[name]:+.1f}" for name in ("gap", "low", "high")}
     return (
         f"{outcome}: {second} less {first} is {points['gap']} points "
-        f"(standard error {100 * found['standard_error']:.1f}; "
-        f"95% by paired bootstrap over {found['sections']:,} sections: {points['low']} to {points['high']})."
+        f"(95% by paired bootstrap over {found['sections']:,} sections: {points['low']} to {points['high']})."
     )
 
 

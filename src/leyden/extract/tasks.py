@@ -7,6 +7,8 @@ import hashlib
 import json
 from dataclasses import asdict, dataclass, field, replace
 
+from leyden.client.reply import GOOD_ENDS, bad_end
+
 
 @dataclass(frozen=True)
 class Decoding:
@@ -31,7 +33,7 @@ class Task:
     text: str
     schema: str  # as JSON, since Temporal would sort its fields, and a model writes them in their order
     kinds: list[str] | None = None  # with these, a grammar for facts takes the schema's place
-    quotable_from: int | None = None  # and it holds their evidence to `text` from here on
+    quotable_from: int | None = None  # a grammar holds the evidence of facts or records to `text` from here on
     key: str = ""
 
     def with_key(self) -> "Task":
@@ -56,6 +58,11 @@ class Answer:
     # Time outside the model call, by Temporal's clock. None after a retry, which would be most of it.
     dispatch_ms: float | None = None
     outside_ms: float | None = None
+
+    @property
+    def failure(self) -> str | None:
+        """Version 1 kept a reply that the server had aborted as if it were whole."""
+        return self.error or (None if self.finish in GOOD_ENDS else bad_end(self.finish))
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """Extraction as a workload of the lab, so that quality stands beside speed. It varies one setting."""
 
+import hashlib
 import tempfile
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
@@ -14,10 +16,10 @@ from leyden.client.reply import Json
 from leyden.client.target import Target, base_url
 from leyden.errors import LeydenError
 from leyden.extract import require_extra, sentences
-from leyden.extract.documents.document import UnreadableError
-from leyden.extract.documents.files import find_documents, read_document
-from leyden.extract.facts import KINDS
+from leyden.extract.documents.document import ReadingOptions
+from leyden.extract.documents.files import find_documents
 from leyden.extract.judging import quality
+from leyden.extract.question import KINDS, Question
 from leyden.extract.results import Judgement, Results, SectionRow
 from leyden.extract.tasks import Decoding
 from leyden.keys import read_key
@@ -75,6 +77,11 @@ class Extract(Workload):
 
     paths: OneOrMore[File]
     kinds: dict[str, str] = Field(KINDS, min_length=1, max_length=64)
+    schema_file: File | None = Field(None, alias="schema")
+    instructions: str = ""
+    examples: File | None = None
+    encoding: str | None = None
+    ocr_language: str = ReadingOptions.ocr_language
     section_tokens: int = Field(1024, ge=64, le=16384)
     concurrency: int = Field(4, ge=1, le=256)
     max_tokens: OneOrMore[Annotated[int, Field(ge=1, le=65536)]] = Field([4096])
@@ -113,17 +120,19 @@ class Extract(Workload):
                 label = "on" if value else "off"
             yield {name: label}, settings | {name: value}
 
+    @cached_property
+    def question(self) -> Question:
+        return Question.of(self.kinds, self.schema_file, self.instructions, self.examples)
+
     def record(self) -> Json:
-        texts = []
-        for path in find_documents(self.paths):
-            try:
-                texts.append(digest(read_document(path, named=path in self.paths).text))
-            except UnreadableError:
-                continue
+        contents = []
+        for path in filter(Path.is_file, find_documents(self.paths)):
+            with suppress(OSError), path.open("rb") as file:
+                contents.append(hashlib.file_digest(file, "sha256").hexdigest())
         return super().record() | {
             "paths": [path.name for path in self.paths],
-            "judge_key_file": None,
-            "content": digest(texts),
+            **dict.fromkeys(("judge_key_file", "schema_file", "examples")),
+            "content": digest([self.question.system_prompt, *contents]),
         }
 
     def longest_prompt(self) -> int:
@@ -157,12 +166,14 @@ class Extract(Workload):
         points = list(self._points())
         decodings = [_decoding(settings) for _, settings in points]
         # Every point gets a grammar or none does, so that they differ in one setting only.
-        grammar = all([await session.takes_grammars(decoding) for decoding in decodings])
+        grammar = all([await session.takes_grammars(decoding, bool(self.question.schema)) for decoding in decodings])
         if len(self.compact) > 1 and not grammar:
             raise RunError("This server follows no grammar, so its JSON cannot be made compact.")
         for n, (point, settings) in enumerate(points):
             folder = bench.logs / f"extract-{bench.run_id}" / f"{self.label.replace('/', '-')}-{n}"
-            chosen = ExtractionSettings(decodings[n], self.kinds, self.section_tokens, settings["constrain"], grammar)
+            reading = ReadingOptions(self.encoding, self.ocr_language)
+            constrain = settings["constrain"]
+            chosen = ExtractionSettings(decodings[n], self.question, self.section_tokens, constrain, grammar, reading)
             await extract(session, self.paths, chosen, folder)
             yield _Outcome(point, Results(folder))
 
@@ -213,10 +224,15 @@ class Extract(Workload):
         }
         scores = {}
         notes = list(summary.notes)
+        if summary.record_schema:
+            figures["flagged"] = summary.flagged
+        if unread := len(sentences.what_is_unread(summary)):
+            notes.append(f"Files or pages that could not be read, and had no part in this: {unread:,}.")
         if judgement := outcome.judgement:
             judged = quality.figures(judgement)
             for name in ("clean", "clean_rate", "standard_error", "missed", "skipped", "contradictory"):
                 figures[name] = judged[name]
+            figures |= {"clean_rate_low": judged["low"], "clean_rate_high": judged["high"]}
             clean = quality.clean_by_section(judgement)
             scores["clean_facts"] = {row.id: float(clean[row.id]) for row in rows}
             notes.append(f"The judge is {judgement.judge}, and it is uncalibrated.")

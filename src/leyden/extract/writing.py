@@ -1,7 +1,6 @@
 """Turns the model's answers into the files of a folder of results."""
 
 import bisect
-import csv
 import hashlib
 import json
 from collections import Counter
@@ -9,17 +8,17 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from leyden.extract.documents.sections import Section
 from leyden.extract.facts import Fact, validate
+from leyden.extract.question import Question
 from leyden.extract.results import FactRow, Rejection, SectionRow, SectionState, Summary
+from leyden.extract.sheet import Sheet
 from leyden.extract.tasks import Answer
-from leyden.files import spreadsheet_safe, write_whole, writing_whole
+from leyden.files import write_whole, writing_whole
 from leyden.lab.analysis.metrics import distribution
 from leyden.lab.analysis.stalls import outliers
-
-_COLUMNS = ("id", "statement", "kind", "evidence", "source", "line", "page", "start", "end", "section")
 
 
 class PlacedSection(TypedDict):
@@ -28,6 +27,7 @@ class PlacedSection(TypedDict):
     start: int
     text: str
     headings: list[str]
+    context: NotRequired[list[str]]
     source: str
     line: int
     page: int  # on which it begins, or 0 in a document without pages
@@ -35,7 +35,7 @@ class PlacedSection(TypedDict):
 
 
 def _section_state(answer: Answer) -> SectionState:
-    if answer.error:
+    if answer.failure:
         return "failed"
     if answer.finish == "length":
         return "cut off"
@@ -63,16 +63,19 @@ def _fact_row(fact: Fact, section_id: str, placed: PlacedSection) -> FactRow:
         line=placed["line"] + placed["text"].count("\n", 0, fact.start),
         page=page or None,
         headings=placed["headings"],
+        record=fact.record,
+        unsupported=list(fact.unsupported),
         **content,
     )
 
 
 def _rows(
-    placed: PlacedSection, answer: Answer, kinds: dict[str, str]
+    placed: PlacedSection, answer: Answer, question: Question
 ) -> tuple[SectionRow, list[FactRow], list[Rejection]]:
-    section_id = Section(placed["start"], placed["text"], tuple(placed["headings"])).id
+    context = placed.get("context", [])
+    section_id = Section(placed["start"], placed["text"], tuple(placed["headings"]), tuple(context)).id
     facts, rejections = [], []
-    for fact in validate(answer.text, placed["text"], kinds):
+    for fact in validate("" if answer.failure else answer.text, placed["text"], question):
         if fact.rejected:
             rejections.append(Rejection(reason=fact.rejected, source=placed["source"], **_content(fact, section_id)))
         else:
@@ -83,9 +86,10 @@ def _rows(
         source=placed["source"],
         start=placed["start"],
         headings=placed["headings"],
+        context=context,
         text=placed["text"],
         state=_section_state(answer),
-        error=answer.error,
+        error=answer.failure,
         reply=answer.text,
         facts=len(facts),
         rejected=len(rejections),
@@ -99,7 +103,9 @@ def _time_outside(waits: dict[float, float], dispatches: list[float]) -> dict[st
     return distribution(waits.values()) | {"dispatch_p50": distribution(dispatches)["p50"], "stalls": stalls}
 
 
-def write_results(answered: Iterable[tuple[PlacedSection, Answer]], folder: Path, summary: Summary) -> None:
+def write_results(
+    answered: Iterable[tuple[PlacedSection, Answer]], question: Question, folder: Path, summary: Summary
+) -> None:
     """Writes one section at a time, and completes `summary` with the counts."""
     states: Counter[str] = Counter()
     reasons: Counter[str] = Counter()
@@ -109,16 +115,14 @@ def write_results(answered: Iterable[tuple[PlacedSection, Answer]], folder: Path
         section_file = stack.enter_context(writing_whole(folder / "sections.jsonl"))
         fact_file = stack.enter_context(writing_whole(folder / "facts.jsonl"))
         rejection_file = stack.enter_context(writing_whole(folder / "rejected.jsonl"))
-        csv_file = stack.enter_context(writing_whole(folder / "facts.csv"))
-        csv_file.write("\ufeff")  # or Excel takes it for its own code page
-        table = csv.writer(csv_file)
-        table.writerow(_COLUMNS)
+        sheet = Sheet(stack.enter_context(writing_whole(folder / "facts.csv")), question.schema)
         for placed, answer in answered:
-            row, facts, rejections = _rows(placed, answer, summary.kinds)
+            row, facts, rejections = _rows(placed, answer, question)
             section_file.write(row.as_line())
             for fact in facts:
                 fact_file.write(fact.as_line())
-                table.writerow([spreadsheet_safe(getattr(fact, name)) for name in _COLUMNS])
+                sheet.add(fact)
+                summary.flagged += bool(fact.unsupported)
             for rejection in rejections:
                 rejection_file.write(rejection.as_line())
                 reasons[rejection.reason] += 1

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from leyden.errors import LeydenError
-from leyden.files import read_lines
+from leyden.files import read_text
 from leyden.lab.arms import Arm
 from leyden.lab.guard import GuardSettings
 from leyden.lab.records.folder import digest
@@ -66,7 +66,7 @@ def _arm(table: dict[str, Any], where: str, folder: Path) -> Arm:
 
 def read_plan(path: Path, kinds: Mapping[str, type[Workload]] = KINDS) -> Plan:
     try:
-        given = tomllib.loads("".join(read_lines(path, "plan", MOST_PLAN_MIB)))
+        given = tomllib.loads(read_text(path, "plan", MOST_PLAN_MIB))
     except (ValueError, RecursionError) as error:
         raise LeydenError(f"The plan {path} is not TOML: {error}.") from None
     folder = path.parent.absolute()

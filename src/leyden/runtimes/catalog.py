@@ -8,6 +8,7 @@ from pathlib import Path
 
 from leyden.backends import machine
 from leyden.backends.gpu import presence
+from leyden.checkpoint.outward import outward_digest
 from leyden.errors import LeydenError, RequestError
 from leyden.hub.downloaded import Downloaded, downloaded, listed
 from leyden.hub.locate import Reference
@@ -22,7 +23,8 @@ class Offer:
     name: str
     path: Path
     allotment: Allotment
-    version: object  # changes when the files do
+    weights: str  # the digest that its engine will give
+    version: object  # changes when any of its files does
 
     def require_intact(self) -> None:
         """It hashes the files that have been touched since they were verified."""
@@ -92,7 +94,9 @@ class Catalog:
         known = self._known.get(model.name)
         if known is None or known[0] != version:
             try:
-                outcome: Offer | str = Offer(model.name, model.path, self._allot(model), version)
+                outcome: Offer | str = Offer(
+                    model.name, model.path, self._allot(model), outward_digest(model.path), version
+                )
             except LeydenError as error:
                 outcome = str(error).replace(str(model.path), model.name)
             known = self._known[model.name] = version, outcome

@@ -9,7 +9,7 @@ from contextlib import suppress
 from leyden.chat.prompting.encoding import checked
 from leyden.cli.chatting.display import Display
 from leyden.errors import LeydenError, RequestError
-from leyden.files import decoded
+from leyden.files import NotTextError, decoded
 
 MOST_PIPED_MIB = 32
 _PATIENCE_SECONDS = 3
@@ -35,8 +35,11 @@ def with_piped_input(prompt: str) -> str:
     data = sys.stdin.buffer.read((MOST_PIPED_MIB << 20) + 1)
     if len(data) > MOST_PIPED_MIB << 20:
         raise LeydenError(f"The piped input is larger than the limit of {MOST_PIPED_MIB} MiB.")
-    piped = decoded(data, "The piped input").rstrip()
-    return "\n\n".join(filter(None, (piped, prompt)))
+    try:
+        piped, _ = decoded(data)
+    except NotTextError as error:
+        raise LeydenError(f"The piped input {error}.") from None
+    return "\n\n".join(filter(None, (piped.rstrip(), prompt)))
 
 
 class Dialogue:

@@ -1,25 +1,17 @@
 """Finds the documents under some paths, and reads each in its own format."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from leyden.errors import LeydenError
-from leyden.extract.documents.document import Document, UnreadableError
-from leyden.extract.documents.encoding import decode
-from leyden.extract.documents.html import read_html
-from leyden.extract.documents.markdown import read_markdown
-from leyden.extract.documents.pdf import read_pdf
-from leyden.extract.documents.plain import find_headings
+from leyden.extract.documents.document import Document, ReadingOptions, UnreadableError
+from leyden.extract.documents.formats import read_bytes
 
 MOST_FILE_MIB = 256
 DATABASE_NAME = "extraction.sqlite"  # it marks a folder of results, which is never read as documents
-_FORMATS = {
-    **dict.fromkeys((".md", ".markdown"), "markdown"),
-    **dict.fromkeys((".txt", ".text", ".rst", ""), "text"),
-    **dict.fromkeys((".html", ".htm", ".xhtml"), "html"),
-    ".pdf": "pdf",
-}
+_NO_DOCUMENTS = re.compile(r"\..*|~\$.*|Thumbs\.db|desktop\.ini")  # hidden files, Office's locks, and Windows' own
 
 
 def _walk(root: Path) -> list[Path]:
@@ -28,7 +20,7 @@ def _walk(root: Path) -> list[Path]:
     for parent, folders, files in os.walk(root, onerror=lambda error: found.append(Path(str(error.filename)))):
         folders[:] = [name for name in folders if not _is_passed_over(Path(parent, name))]
         links = [name for name in folders if Path(parent, name).is_symlink()]
-        found.extend(Path(parent, name) for name in files + links if not name.startswith("."))
+        found.extend(Path(parent, name) for name in files + links if not _NO_DOCUMENTS.fullmatch(name))
     return found
 
 
@@ -49,25 +41,14 @@ def find_documents(paths: Sequence[Path]) -> Iterator[Path]:
                 yield file
 
 
-def read_document(path: Path, named: bool = False) -> Document:
-    """A file of an unknown kind is taken for text if the user `named` it, or it ends in a number, as GPL-3.0 does."""
-    form = _FORMATS.get(path.suffix.lower(), "text" if named or path.suffix[1:].isdigit() else None)
+def read_document(path: Path, options: ReadingOptions) -> Document:
     try:
         if not path.is_file():
             path.stat()  # a broken link raises here, with a better reason
             raise UnreadableError("it is a special file, a link to a folder, or a folder that cannot be listed")
-        if not form:
-            raise UnreadableError("it is not Markdown, text, HTML or PDF")
         if path.stat().st_size > MOST_FILE_MIB << 20:
             raise UnreadableError(f"it is larger than the limit of {MOST_FILE_MIB} MiB")
         data = path.read_bytes()
     except OSError as error:
         raise UnreadableError(str(error.strerror).lower()) from None
-    if form == "pdf" or data.startswith(b"%PDF-"):
-        return read_pdf(data)
-    if form == "html":
-        return read_html(data)
-    text = decode(data)
-    if form == "markdown":
-        return read_markdown(text)
-    return Document(text, find_headings(text, has_blank_lines=True))
+    return read_bytes(path.name, data, options)

@@ -8,12 +8,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
+from leyden.extract.documents.context import Governors
 from leyden.extract.documents.document import Document, Heading
+from leyden.extract.documents.typography import ITEM_MARKER
 
 # Pieces that a tokenizer seldom needs more than one token for. A character beyond ASCII may take one for each byte.
 _TOKEN_LIKE = re.compile(r" ?[A-Z]?[a-z]{1,5}| ?[A-Z]{1,2}|\s{1,8}|.", re.DOTALL)
-# Where a long text may be cut, the best first: after a paragraph, a sentence, a line or a word.
-_BREAKS = [re.compile(pattern) for pattern in (r"\n\s*\n\s*", r"(?<=[.!?;:])\s+|(?<=。)", r"\n\s*", r"\s+")]
+# Where a long text may be cut, the best first: after a paragraph, an item or a row, a sentence, a line or a word.
+_BREAKS = [
+    re.compile(pattern)
+    for pattern in (r"\n\s*\n\s*", rf"\n\s*(?=\||{ITEM_MARKER.pattern})", r"(?<=[.!?;:])\s+|(?<=。)", r"\n\s*", r"\s+")
+]
 _MOST_TOKEN_CHARACTERS = 8  # of a match of _TOKEN_LIKE
 _MOST_TITLE = 200
 
@@ -23,11 +28,13 @@ class Section:
     start: int
     text: str
     headings: tuple[str, ...]
+    context: tuple[str, ...] = ()  # earlier text that governs its start
 
     @property
     def id(self) -> str:
         """Of its content, so that it outlives a move, a rename and edits elsewhere."""
-        return hashlib.sha256(json.dumps([self.headings, self.text]).encode()).hexdigest()[:16]
+        content = [self.headings, self.text, *self.context]
+        return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
 
 
 def estimated_tokens(text: str) -> int:
@@ -67,6 +74,7 @@ def sections(document: Document, most_tokens: int) -> Iterator[Section]:
     beginning = Heading(start=0, end=0, level=0, title="")
     end = Heading(start=len(document.text), end=0, level=0, title="")
     enclosing: list[Heading] = []
+    governors = Governors(document)
     for heading, following in pairwise([beginning, *document.headings, end]):
         enclosing = [outer for outer in enclosing if outer.level < heading.level]
         enclosing.append(heading)
@@ -74,4 +82,4 @@ def sections(document: Document, most_tokens: int) -> Iterator[Section]:
         has_body = bool(document.text[heading.end : following.start].strip())
         start = heading.end if has_body or following.level > heading.level else heading.start
         for offset, text in _pieces(document.text[start : following.start], start, most_tokens):
-            yield Section(offset, text, titles)
+            yield Section(offset, text, titles, governors.at(offset))

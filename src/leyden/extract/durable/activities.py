@@ -12,12 +12,13 @@ from datetime import timedelta
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
-from leyden.client.http import Client
+from leyden.client.http import Client, UnreachableError
 from leyden.client.reply import Reply
-from leyden.client.runtime import Runtime
+from leyden.client.runtime import Runtime, identify
 from leyden.errors import LeydenError
 from leyden.extract.documents.encoding import valid_unicode
 from leyden.extract.durable.database import AnswerDatabase
+from leyden.extract.durable.overflow import OverflowWatch
 from leyden.extract.requests import request_body
 from leyden.extract.tasks import Answer, Task, TaskPage
 
@@ -79,12 +80,27 @@ class ModelActivities:
     _calls: dict[str, asyncio.Task[Answer]] = field(default_factory=dict)
     _waiters: Counter[str] = field(default_factory=Counter)
 
+    def __post_init__(self) -> None:
+        self._overflow = OverflowWatch(self.client, self.runtime)
+
+    async def _require_the_same_weights(self) -> None:
+        """A server that has been away may be back with others."""
+        try:
+            now = await identify(self.client)
+        except UnreachableError:
+            return  # the call will say so
+        loaded = now.weights_digest or not self.runtime.weights_digest  # Ollama describes only what it has loaded
+        if loaded and now.name == self.runtime.name and now.weights_traits != self.runtime.weights_traits:
+            raise ApplicationError("The model's server has come back with other weights", non_retryable=True)
+
     async def _call(self, task: Task) -> Answer:
         """Raises an ApplicationError for Temporal to try again, or, if it is not retryable, to end the run."""
         try:
             body = request_body(task, self.runtime)
         except LeydenError as refusal:
             raise ApplicationError(str(refusal), non_retryable=True) from None
+        if self.last_error:
+            await self._require_the_same_weights()
         began = time.time()
         reply = await self.client.generate(body)
         error = reply.error and reply.error.replace(self.client.target.url, "the server")  # histories hold no address
@@ -97,6 +113,7 @@ class ModelActivities:
             if self._failures[task.key] < _MOST_FAILURES:
                 raise ApplicationError(f"The model's server keeps failing: {error}")
         self._failures.pop(task.key, None)
+        error = error or await self._overflow.complaint(task, body, reply)
         answer = _answer_from(reply, task.key, error, began)
         if not error:
             _save(self.database, [answer])
@@ -117,7 +134,7 @@ class ModelActivities:
     async def ask(self, task: Task) -> Answer:
         """A retry joins a call that is still under way. A call ends when nothing has waited for it for a while."""
         kept = self.database.answer(task.key)
-        if kept and not kept.error:
+        if kept and not kept.failure:
             return replace(kept, dispatch_ms=None)
         info = activity.info()
         heartbeat_seconds = (info.heartbeat_timeout or timedelta(seconds=10)).total_seconds()

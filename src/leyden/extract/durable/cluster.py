@@ -7,6 +7,7 @@ from pathlib import Path
 
 from temporalio import runtime as core
 from temporalio.client import Client
+from temporalio.converter import DataConverter
 from temporalio.service import RPCError, TLSConfig
 
 from leyden.errors import LeydenError
@@ -42,7 +43,9 @@ class Cluster:
             return False
         return TLSConfig(server_root_ca_cert=ca or None, client_cert=cert or None, client_private_key=key or None)
 
-    async def connect(self, address: str, retry_seconds: float = 0) -> Client:
+    async def connect(
+        self, address: str, retry_seconds: float = 0, converter: DataConverter = DataConverter.default
+    ) -> Client:
         tls = self._tls_config()
         api_key = read_key(self.api_key_file) if self.api_key_file else None
         logging.getLogger("temporalio").setLevel(logging.ERROR)  # it warns of every retry, with a traceback
@@ -53,7 +56,13 @@ class Cluster:
             try:
                 async with asyncio.timeout(20):
                     client = await Client.connect(
-                        address, namespace=self.namespace, tls=tls, api_key=api_key, identity=WORKER_NAME, runtime=quiet
+                        address,
+                        namespace=self.namespace,
+                        tls=tls,
+                        api_key=api_key,
+                        identity=WORKER_NAME,
+                        runtime=quiet,
+                        data_converter=converter,
                     )
                     await client.count_workflows("WorkflowId = 'leyden'")  # tries the namespace and the key
                 return client

@@ -17,6 +17,7 @@ from leyden.errors import LeydenError
 from leyden.extract.durable.activities import DatabaseActivities, ModelActivities
 from leyden.extract.durable.cluster import Cluster
 from leyden.extract.durable.database import AnswerDatabase
+from leyden.extract.durable.sealing import ForeignPayloadError
 from leyden.extract.durable.workflow import ExtractionWorkflow
 from leyden.extract.tasks import WorkflowInput
 from leyden.progress import Progress
@@ -64,9 +65,9 @@ class Coordinator:
     async def _is_running(self, workflow_id: str, digest: str) -> bool:
         try:
             earlier = await self.client.get_workflow_handle(workflow_id).describe()
-        except RPCError:
+            return earlier.status == WorkflowExecutionStatus.RUNNING and await earlier.memo_value("plan", "") == digest
+        except (RPCError, ForeignPayloadError):
             return False
-        return earlier.status == WorkflowExecutionStatus.RUNNING and await earlier.memo_value("plan", "") == digest
 
     async def _start(self, given: WorkflowInput) -> WorkflowHandle[Any, None]:
         """It joins a run of the same tasks that is under way, and replaces one of other tasks."""

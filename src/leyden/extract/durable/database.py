@@ -3,12 +3,13 @@
 import asyncio
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from leyden.client.reply import GOOD_ENDS
 from leyden.errors import LeydenError
 from leyden.extract.tasks import Answer, Decoding, Task, TaskPage
 
@@ -19,14 +20,19 @@ _TABLES = """
 CREATE TABLE IF NOT EXISTS answers (key TEXT PRIMARY KEY, failed INTEGER, answer TEXT);
 CREATE TABLE IF NOT EXISTS tasks (n INTEGER PRIMARY KEY, key TEXT UNIQUE, task TEXT);
 CREATE TABLE IF NOT EXISTS sections (n INTEGER PRIMARY KEY, key TEXT, section TEXT);
+CREATE TABLE IF NOT EXISTS weights (model TEXT PRIMARY KEY, traits TEXT);
 CREATE TABLE IF NOT EXISTS name AS SELECT lower(hex(randomblob(8))) AS name;
+"""
+_FORGET_BAD_ENDS = f"""
+DELETE FROM answers WHERE coalesce(json_extract(answer, '$.finish'), '') NOT IN ({", ".join("?" * len(GOOD_ENDS))})
 """
 
 
 @contextmanager
 def open_database(path: Path) -> Iterator["AnswerDatabase"]:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.touch(mode=0o600)
         connection = sqlite3.connect(path, timeout=30)
         try:
             if connection.execute("PRAGMA user_version").fetchone()[0] > VERSION:
@@ -53,21 +59,33 @@ class AnswerDatabase:
         return Answer(**json.loads(row[0])) if row else None
 
     def save(self, answers: Iterable[Answer]) -> None:
-        rows = [(answer.key, answer.error is not None, json.dumps(asdict(answer))) for answer in answers]
+        rows = [(answer.key, answer.failure is not None, json.dumps(asdict(answer))) for answer in answers]
         with self._connection:
             self._connection.executemany("INSERT OR REPLACE INTO answers VALUES (?, ?, ?)", rows)
 
-    async def replace_tasks(self, work: Iterable[tuple[Task, object]]) -> None:
+    async def replace_tasks(self, work: AsyncIterable[tuple[Task, object]]) -> None:
         """Each comes with a note of what it is for, as JSON holds it. What failed before will be tried again."""
         with self._connection as connection:
             for statement in ("DELETE FROM tasks", "DELETE FROM sections", "DELETE FROM answers WHERE failed"):
                 connection.execute(statement)
-            for task, note in work:
+            connection.execute(_FORGET_BAD_ENDS, GOOD_ENDS)
+            async for task, note in work:
                 connection.execute(
                     "INSERT OR IGNORE INTO tasks VALUES (NULL, ?, ?)", [task.key, json.dumps(asdict(task))]
                 )
                 connection.execute("INSERT INTO sections VALUES (NULL, ?, ?)", [task.key, json.dumps(note)])
                 await asyncio.sleep(0)  # reading many documents takes a while, and a signal must get through
+
+    def first_traits(self, model: str, traits: str) -> str:
+        """Those with which a model of this name was first met. Version 1 noted none, and is taken to have had these."""
+        with self._connection as connection:
+            connection.execute("INSERT OR IGNORE INTO weights VALUES (?, ?)", [model, traits])
+            return str(connection.execute("SELECT traits FROM weights WHERE model = ?", [model]).fetchone()[0])
+
+    def forget_all(self) -> None:
+        with self._connection as connection:
+            connection.execute("DELETE FROM answers")
+            connection.execute("DELETE FROM weights")
 
     def task_keys(self) -> Iterator[str]:
         return (key for (key,) in self._connection.execute("SELECT key FROM tasks ORDER BY n"))

@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import hashlib
 import shutil
 import sys
 import time
@@ -58,7 +59,9 @@ def _lock_within(file: IO[str], seconds: float) -> bool:
 def lock_folder(folder: Path) -> Iterator[int]:
     """One command at a time. Its servers inherit the second lock, so the next waits until they have gone."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # results hold the documents' text
+        folder.mkdir(exist_ok=True)
+        folder.chmod(0o700)
         command_lock = (folder / "command.lock").open("w")
         servers_lock = (folder / "servers.lock").open("w")
     except OSError as error:
@@ -111,12 +114,16 @@ class OwnServers:
                 await asyncio.gather(keeper, return_exceptions=True)
             await program.stop()
 
+    def history_key(self) -> bytes:
+        return hashlib.sha256(read_or_create_key(self.folder / "history.key", quiet=True).encode()).digest()
+
     @asynccontextmanager
     async def temporal(self) -> AsyncIterator[str]:
         port, http, metrics = map(str, free_ports(3))
         command = [await temporal_program(), "server", "start-dev", "--headless", "--ip", "127.0.0.1", "--port", port]
         command += ["--http-port", http, "--metrics-port", metrics, "--log-level", "error"]
-        command += ["--db-filename", str(self.folder / "temporal.sqlite"), "--sqlite-pragma", "journal_mode=WAL"]
+        # Never version 1's temporal.sqlite, whose histories are not sealed, and would be open to every user.
+        command += ["--db-filename", str(self.folder / "sealed.sqlite"), "--sqlite-pragma", "journal_mode=WAL"]
         command += ["--sqlite-pragma", "synchronous=NORMAL"]  # a power cut may lose its last events, but no answer
         command += ["--dynamic-config-value", "history.transferProcessorMaxPollRPS=1000"]  # 20 would add 50 ms a task
 

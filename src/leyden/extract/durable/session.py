@@ -1,6 +1,7 @@
 """Everything that a command needs to have a model answer tasks: the servers, the connection and the database."""
 
-from collections.abc import AsyncIterator, Iterable
+import hashlib
+from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from leyden.extract.durable.activities import ModelActivities
 from leyden.extract.durable.cluster import Cluster
 from leyden.extract.durable.coordinator import Coordinator, model_worker
 from leyden.extract.durable.database import AnswerDatabase, open_database
+from leyden.extract.durable.sealing import sealing_converter
 from leyden.extract.durable.servers import OwnServers, lock_folder
 from leyden.extract.requests import takes_grammars
 from leyden.extract.tasks import Decoding, Task
@@ -78,14 +80,21 @@ class Session:
             return replace(settings, model=str(self._source.name), identity=f"leyden {weights}")
         model = await self.model()
         runtime = model.runtime if model else Runtime(name="workers", model=str(self._source.name))
-        known = filter(None, (runtime.name, runtime.quantization, runtime.weights_digest))
-        return replace(settings, model=runtime.model, identity=" ".join(known))
+        identity = " ".join(filter(None, (runtime.name, runtime.quantization, runtime.weights_digest)))
+        if not self._is_as_first_met(f"{runtime.model} {identity}", runtime):
+            identity += " " + hashlib.sha256(runtime.weights_traits.encode()).hexdigest()[:16]
+        return replace(settings, model=runtime.model, identity=identity)
 
-    async def takes_grammars(self, decoding: Decoding) -> bool | None:
+    def _is_as_first_met(self, name: str, runtime: Runtime) -> bool:
+        return self.database.first_traits(name, runtime.weights_traits) == runtime.weights_traits
+
+    async def takes_grammars(self, decoding: Decoding, for_records: bool = False) -> bool | None:
         """None where only workers elsewhere can tell."""
         if self._source.folder:
             return True
         model = await self.model()
+        if model and for_records and model.runtime.name != "leyden":  # only its grammars can hold a JSON schema
+            return False
         return await takes_grammars(model.client, model.runtime, decoding) if model else None
 
     async def coordinator(self) -> Coordinator:
@@ -95,14 +104,15 @@ class Session:
             client = await self._cluster.connect(self._cluster.address)
         else:
             address = await self._stack.enter_async_context(self._servers.temporal())
-            client = await self._cluster.connect(address, retry_seconds=60)  # it may still be starting
+            converter = sealing_converter(self._servers.history_key())
+            client = await self._cluster.connect(address, retry_seconds=60, converter=converter)  # it may be starting
         model = await self.model()
         self._coordinator = Coordinator(
             client, self._cluster, self.database, self.progress, self._servers.failure, model
         )
         return self._coordinator
 
-    async def answer(self, step: str, decoding: Decoding, work: Iterable[tuple[Task, object]]) -> int:
+    async def answer(self, step: str, decoding: Decoding, work: AsyncIterable[tuple[Task, object]]) -> int:
         """Gives the number of tasks that had no answer yet. `database.results` then has them all."""
         await self.database.replace_tasks(work)
         answered, total = self.database.counts()
@@ -115,7 +125,11 @@ class Session:
         """Answers the tasks of runs that are started elsewhere, until it is cancelled or its server keeps dying."""
         coordinator = await self.coordinator()
         assert coordinator.model
-        queue = self._cluster.queue(coordinator.model.runtime.model)
+        runtime = coordinator.model.runtime
+        if not self._is_as_first_met(runtime.model, runtime):  # a run without a worker of its own could not tell
+            self.database.forget_all()
+            self.database.first_traits(runtime.model, runtime.weights_traits)
+        queue = self._cluster.queue(runtime.model)
         async with model_worker(coordinator.client, queue, coordinator.model, self._concurrency):
             self.progress.step(f"working on the queue {queue}")
             await self._servers.failure

@@ -1,6 +1,7 @@
 """A user's own labels of facts, and how well the judge agrees with them."""
 
 import csv
+import io
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 from leyden.errors import LeydenError
 from leyden.extract.results import Judgement
-from leyden.files import read_lines
+from leyden.files import read_text
 
 _MOST_MIB = 256
 _WORDS = dict.fromkeys(("true", "yes", "y", "1", "1.0"), True) | dict.fromkeys(("false", "no", "n", "0", "0.0"), False)
@@ -33,7 +34,7 @@ def _plain(cell: object) -> str:
 
 def read_labels(path: Path) -> dict[str, bool]:
     """JSONL or CSV, with `id` and `clean`. A row whose `clean` is blank has no label."""
-    lines = list(read_lines(path, "file of labels", _MOST_MIB))
+    lines = list(io.StringIO(read_text(path, "file of labels", _MOST_MIB)))
     try:
         rows = _rows(lines)
     except (ValueError, TypeError, csv.Error, RecursionError) as error:

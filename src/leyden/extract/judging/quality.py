@@ -14,16 +14,28 @@ from leyden.lab.analysis.statistics import t95
 
 RESAMPLES = 4000
 LEAST_SECTIONS = 5
+_Z95 = NormalDist().inv_cdf(0.975)
+
+
+def wilson(successes: float, trials: float) -> tuple[float, float]:
+    """Wilson's 95% interval for a rate. Unlike the standard error's, it is not empty where all or none succeed."""
+    rate, spread = successes / trials, _Z95**2 / trials
+    middle = (rate + spread / 2) / (1 + spread)
+    margin = math.sqrt(spread * (rate * (1 - rate) + spread / 4)) / (1 + spread)
+    return max(0, middle - margin), min(1, middle + margin)
 
 
 def figures(judgement: Judgement) -> dict[str, Any]:
     judged = [verdict for verdict in judgement.verdicts if verdict.clean is not None]
     clean = sum(bool(verdict.clean) for verdict in judged)
     rate = clean / len(judged) if judged else None
+    low, high = wilson(clean, len(judged)) if judged else (None, None)
     return {
         "judged": len(judged),
         "clean": clean,
         "clean_rate": rate,
+        "low": low,
+        "high": high,
         "standard_error": None if rate is None else math.sqrt(rate * (1 - rate) / len(judged)),
         **{axis: sum(getattr(verdict, axis) for verdict in judged) for axis in AXES},
         "missed": sum(map(len, judgement.missed.values())),
@@ -60,7 +72,7 @@ def _gap_interval(counts: NDArray[np.float64]) -> tuple[float, float]:
 
 def contrast(first: Judgement, second: Judgement) -> dict[str, Any]:
     """The second's clean rate less the first's, on the sections that both have. Facts of a section err together,
-    so it is sections that are resampled, and the gap must pass both that and the plain standard error."""
+    so it is sections that are resampled, and the gap must pass that and the plain interval."""
     first_counts, second_counts = _counts_by_section(first), _counts_by_section(second)
     shared = [section for section in first_counts if section in second_counts]
     undecided = {"sections": len(shared), "verdict": "undecided"}
@@ -74,7 +86,9 @@ def contrast(first: Judgement, second: Judgement) -> dict[str, Any]:
     gap = float(rates[1] - rates[0])
     error = math.sqrt((rates * (1 - rates) / judged).sum())
     low, high = _gap_interval(counts)
-    is_tie = low <= 0 <= high or abs(gap) <= 1.96 * error
+    # Newcombe's interval for a difference, which is made of the two Wilson intervals.
+    (_, behind_high), (ahead_low, _) = (wilson(clean[run], judged[run]) for run in np.argsort(rates))
+    is_tie = low <= 0 <= high or abs(gap) <= math.hypot(max(rates) - ahead_low, behind_high - min(rates))
     leader = "second" if gap > 0 else "first"
     return {
         "sections": len(shared),

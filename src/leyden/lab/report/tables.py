@@ -31,7 +31,7 @@ from leyden.lab.report.study import Study
 _BEST_HIT = Measure("best_cache_hit", "best hit", "%")
 _FIGURES = (TTFT, TTFT_TAIL, PREFILL, DECODE, THROUGHPUT, CACHE_HIT, _BEST_HIT)
 _HEADINGS = ("TTFT, ms", "p99", "Prefill, tok/s", "Decode, tok/s", "Total, tok/s", "Cache hit", "Best hit")
-_SHARES = ("clean_rate", "standard_error")
+_SHARES = ("clean_rate", "clean_rate_low", "clean_rate_high")
 _BESIDE_QUALITY = (
     DURATION,
     Measure("output_tokens.mean", "reply", "tokens"),
@@ -112,7 +112,7 @@ def quality(study: Study) -> Table:
     columns = []
     keys: list[str] = []
     for name, arm, cells in _cells_by_arm(study):
-        if own_keys := [key for cell in cells for key in cell.figures]:
+        if own_keys := [key for cell in cells for key in cell.figures if key != "standard_error"]:
             columns.append((name, arm))
             keys += own_keys
     if not columns:

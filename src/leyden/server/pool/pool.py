@@ -39,7 +39,13 @@ class EngineOnDemand:
             gpu_share=allotment.gpu_share or None,
         )
         self._planned = EngineInfo(
-            "", 0, allotment.vocab_size, allotment.context, allotment.cache_bytes, allotment.streams
+            "",
+            0,
+            allotment.vocab_size,
+            allotment.context,
+            allotment.cache_bytes,
+            allotment.streams,
+            weights=offer.weights,
         )
         self._tenant = Tenant(offer.name, (min(1, allotment.host_bytes / memory), allotment.gpu_share), self._start)
 

@@ -24,6 +24,7 @@ def card(served: ServedModel) -> Json:
         "created": served.started,
         "owned_by": "leyden",
         "max_model_len": served.engine.info.max_model_len,
+        "weights": served.engine.info.weights,
         "type": "model",
         "display_name": served.name,
         "created_at": datetime.fromtimestamp(served.started, UTC).isoformat(),

@@ -1,0 +1,1 @@
+"""Word's, Excel's and PowerPoint's files."""
