@@ -6,7 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
+from leyden.checkpoint.tokenizer import Tokenizer
+from leyden.engine.sampling.grammars import _Compiler
 from leyden.extract import grammars
+from tests.extract.documents.test_sections import PROSE
 
 
 class Bytes:
@@ -46,3 +49,12 @@ def test_a_grammar_takes_the_spans_of_its_text_and_nothing_else(write, words, ot
     assert takes(span, separators=",:") == long_enough(span)
     assert takes(other, separators=",:") == (other in whole and long_enough(other))
     assert takes(whole, indent=2) != compact
+
+
+@pytest.mark.parametrize("length", [3000, 60_000])
+def test_the_engine_can_follow_the_spans_of_a_long_section(smollm, length):
+    tokenizer = Tokenizer(smollm)
+    matcher = _Compiler(smollm, 49152).compile(grammars.lark(["A"], PROSE[:length], True), frozenset([2]), "")
+    for token in tokenizer.encode('{"facts":[{"evidence":"Assert statements are a convenient way'):
+        matcher.compute_bitmask()
+        assert matcher.consume_token(token), matcher.get_error()

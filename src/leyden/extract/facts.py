@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from leyden.extract.documents.encoding import valid_unicode
-from leyden.extract.question import FOR_FACTS, KINDS, Question
+from leyden.extract.question import FOR_FACTS, FOR_RECORDS, KINDS, Question
 from leyden.extract.quotes import Quotable
 from leyden.extract.records.schema import in_words, leaves
 from leyden.extract.records.support import unsupported_fields
 
 _LEAST_ECHO_WORDS = 3
+_LONGEST_COMMONPLACE = 20  # characters of a record's value that may be in the prompt by chance
 
 
 def list_items(reply: str, name: str) -> Iterator[Any]:
@@ -44,6 +45,7 @@ def _words(text: str) -> str:
 
 
 _PLACEHOLDERS = [_words(line.partition(": ")[2]) for line in FOR_FACTS.splitlines()[2:4]]
+_FOR_RECORDS = _words(FOR_RECORDS)
 _OUR_WORDS = _words(" ".join([FOR_FACTS, *KINDS.values()]))
 
 
@@ -84,7 +86,8 @@ def _as_a_record(item: object, text: str, question: Question) -> Fact:
     if question.schema.violation(record) or not record.keys() <= {path[0] for path in question.schema.columns}:
         return replace(fact, rejected="bad record")
     texts = {value.lower() for _, value in leaves(record) if isinstance(value, str) and value not in text}
-    return replace(fact, rejected="echo") if texts & question.schema.descriptions else fact
+    repeats_ours = any(len(words := _words(one)) > _LONGEST_COMMONPLACE and words in _FOR_RECORDS for one in texts)
+    return replace(fact, rejected="echo") if repeats_ours or texts & question.schema.descriptions else fact
 
 
 def validate(reply: str, text: str, question: Question) -> Iterator[Fact]:

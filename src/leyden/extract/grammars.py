@@ -58,7 +58,9 @@ def _lark(quotable: str | None, compact: bool, **fields: str) -> str:
     rules.append(r'STRING: /"([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})+"/')
     if quotable:
         least = min(LEAST_EVIDENCE, len("".join(_units(quotable))))
-        rules.append(r'EVIDENCE: "\"" (SPAN & /[^ ](.*[^ ])?/ & /.{%d,}/) "\""' % least)  # noqa: UP031
+        # One pattern for both its length and its ends, since each one that is intersected multiplies the lexer's work.
+        shape = f"[^ ].{{{least - 2},}}[^ ]" if least > 1 else "[^ ]"
+        rules.append(rf'EVIDENCE: "\"" (SPAN & /{shape}/) "\""')
         rules.append("SPAN: %regex " + json.dumps({"substring_chunks": _units(quotable)}))
     return "\n".join(rules)
 

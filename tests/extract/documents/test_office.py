@@ -1,3 +1,4 @@
+import io
 from datetime import date
 
 import docx
@@ -5,6 +6,7 @@ import openpyxl
 import pptx
 import pytest
 from docx.opc.constants import CONTENT_TYPE, RELATIONSHIP_TYPE
+from docx.opc.package import OpcPackage
 from docx.opc.packuri import PackURI
 from docx.opc.part import Part
 from docx.oxml import parse_xml
@@ -86,6 +88,15 @@ def test_a_workbook_is_read_as_it_is_shown():
     document = read("a.xlsx", saved(book))
     assert document.text == "Sheet\n\n| Tier | Rate | From |\n| Gold | 7.5% | 2027-03-01 |\n| Gold |  |  |"
     assert "formulas without results (1)" in document.unread[0]
+
+
+def test_a_sheets_text_box():
+    package = OpcPackage.open(io.BytesIO(saved(openpyxl.Workbook())))
+    sheet = next(part for part in package.parts if "worksheets" in part.partname)
+    box = f"<wsDr {nsdecls('a')}><sp><cNvPr/><txBody><a:p><a:r><a:t>Unaudited.</a:t></a:r></a:p></txBody></sp></wsDr>"
+    drawing = Part(PackURI("/xl/drawings/drawing1.xml"), CONTENT_TYPE.OFC_DRAWING, box.encode(), package)
+    sheet.relate_to(drawing, RELATIONSHIP_TYPE.DRAWING)
+    assert paragraphs("a.xlsx", saved(package)) == ["Sheet", "Unaudited."]
 
 
 def test_slides():

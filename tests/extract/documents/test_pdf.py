@@ -5,6 +5,7 @@ from reportlab.lib.pdfencrypt import StandardEncryption
 from reportlab.lib.utils import ImageReader
 
 from leyden.extract.documents.document import UnreadableError
+from leyden.extract.documents.pdf.marks import Glyph, fragments_of
 from tests.conftest import program
 from tests.extract.documents.samples import drawn, paragraphs, put, read, split
 
@@ -83,6 +84,11 @@ def test_texts_that_overlap_are_not_shuffled_together():
     text = read("a.pdf", drawn(page)).text
     assert "Bills 133, 132, 139, 138" in text
     assert "26406576" in text.split()
+
+
+def test_a_soft_hyphen_that_is_drawn_parts_two_numbers():
+    glyphs = [Glyph(letter, 5 * n, 5 * n + 5, 100, 10) for n, letter in enumerate("35\u00ad40 mil\u00ad")]
+    assert [fragment.text for fragment in fragments_of(glyphs)] == ["35-40 mil\u00ad"]
 
 
 def test_a_form():

@@ -37,7 +37,7 @@ def test_each_section_of_the_apache_licence_is_filed_under_its_own_number():
 
 
 def test_a_section_that_starts_at_a_heading_continues_nothing():
-    found = sections(read("a.md", "Some words\n# One\nA b.\n# Two\n- c\n\nThree\n---\nD."), 64)
+    found = sections(read("a.md", "Some words\n# One\nA b.\n# Two\n- c\n\nThree\n--------\n- D."), 64)
     assert [section.context for section in found] == [()] * 4
 
 

@@ -10,6 +10,7 @@ from leyden.checkpoint.tokenizer import Tokenizer, TokenizerSource
 from leyden.errors import RequestError
 
 _KEPT_GRAMMARS = 16  # an agent sends the same one every turn
+_LEXER_FUEL = 2_000_000  # for one token. The default is too little for a rule for the spans of a long text
 _LONGEST_TOKEN = 32  # bytes, of those that are tried where the tokenizer's own spelling will not do
 
 
@@ -70,7 +71,8 @@ class _Compiler:
         if not end_ids:
             raise RequestError("This model has no end token, with which a structured answer could finish.")
         index = self.index(end_ids)
-        matcher = LLMatcher(index, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        limits = LLParserLimits(verbose_errors=False, step_lexer_fuel=_LEXER_FUEL)
+        matcher = LLMatcher(index, grammar, log_level=0, limits=limits)
         if start:
             matcher.consume_tokens(index.tokenize_str(start))
         return matcher

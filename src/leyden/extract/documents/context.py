@@ -101,7 +101,8 @@ class Governors:
         """What stands before a numbered heading leads in to it only if it is plainly unfinished."""
         words = self._words(previous)
         heading = previous and self._headings.get(previous.start)
-        if (previous and previous.is_row) or (heading and len(words) <= len(heading.title) + len("###### ")):
+        is_only_a_heading = heading and (heading.end > heading.start or len(words) <= len(heading.title))
+        if (previous and previous.is_row) or is_only_a_heading:
             return ""
         return _last_sentence(words) if not of_a_heading or _LEADS_IN.search(words) else ""
 

@@ -7,13 +7,17 @@ from itertools import product
 from typing import Any
 
 import openpyxl
+from docx.opc.package import OpcPackage
+from docx.oxml import parse_xml
 from openpyxl.cell.rich_text import CellRichText, TextBlock
 
 from leyden.extract.documents import typography
 from leyden.extract.documents.composer import MOST_CELLS, Cell, Composer
 from leyden.extract.documents.document import Document, UnreadableError
+from leyden.extract.documents.office.drawings import paragraphs_in
 from leyden.extract.documents.office.number_formats import shown
 
+_RELATION_ID = "{http://schemas.openxmlformats.org/officeDocument/2006/relationships}id"
 _Row = dict[int, Cell]  # by column
 
 
@@ -100,17 +104,34 @@ def _uncalculated(values: Any, formulas: Any) -> int:
     return sum(results[place].value is None and results[place].data_type == "n" for place in places)
 
 
+def _text_boxes(data: bytes) -> dict[str, list[tuple[str, int]]]:
+    """Their paragraphs, by sheet. openpyxl drops them."""
+    book: Any = OpcPackage.open(io.BytesIO(data)).main_document_part
+    found = {}
+    for sheet in parse_xml(book.blob).iter("{*}sheet"):
+        relations = book.rels[sheet.get(_RELATION_ID)].target_part.rels.values()
+        drawings = [parse_xml(one.target_part.blob) for one in relations if one.reltype.endswith("/drawing")]
+        shapes: list[Any] = [shape for drawing in drawings for shape in drawing.iter("{*}sp")]
+        visible = [shape for shape in shapes if shape.find(".//{*}cNvPr").get("hidden") not in ("1", "true")]
+        found[str(sheet.get("name"))] = [paragraph for shape in visible for paragraph in paragraphs_in(shape)]
+    return found
+
+
 def read_excel(data: bytes) -> Document:
     book = openpyxl.load_workbook(io.BytesIO(data), data_only=True, rich_text=True, keep_links=False)
     formulas = openpyxl.load_workbook(io.BytesIO(data), keep_links=False)
+    text_boxes = _text_boxes(data)
     composer = Composer()
     for sheet in book.worksheets:
         if sheet.sheet_state != "visible":
             continue
-        if rows := _visible_rows(sheet):
+        rows = _visible_rows(sheet)
+        if rows or text_boxes[sheet.title]:
             composer.heading(1, sheet.title)
         for group in _groups(rows):
             _add(composer, group)
+        for text, depth in text_boxes[sheet.title]:
+            composer.paragraph(text, depth)
         if count := _uncalculated(sheet, formulas[sheet.title]):
             composer.unread.append(f"sheet {sheet.title} has formulas without results ({count:,}); open and save it")
     return composer.document(by_convention_too=False)

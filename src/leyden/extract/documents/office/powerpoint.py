@@ -9,56 +9,17 @@ from typing import Any
 import pptx
 from pptx.oxml import parse_xml
 
-from leyden.extract.documents import typography
 from leyden.extract.documents.composer import Cell, Composer
 from leyden.extract.documents.document import Document
+from leyden.extract.documents.office.drawings import paragraphs_in
 from leyden.extract.documents.office.number_formats import shown
 
-_A = "{http://schemas.openxmlformats.org/drawingml/2006/main}"
 _DIAGRAM_DATA = "{http://schemas.openxmlformats.org/officeDocument/2006/relationships}dm"
 _MARGINS = ("sldNum", "ftr", "hdr", "dt")  # kinds of placeholder
 
 
-def _run_text(run: Any) -> str:
-    properties = run.find(f"{_A}rPr")
-    style = {} if properties is None else properties.attrib
-    text = "\n" if run.tag == f"{_A}br" else str(run.findtext(f"{_A}t") or "")
-    if style.get("strike", "noStrike") != "noStrike":
-        return ""
-    baseline = float(style.get("baseline", "0").rstrip("%"))
-    return typography.raised(text) if baseline > 0 else typography.lowered(text) if baseline < 0 else text
-
-
-def _label(number: int, scheme: str) -> str:
-    """For a scheme such as arabicPeriod or alphaLcParenBoth."""
-    spell = typography.alphabetic if "alpha" in scheme else typography.roman if "roman" in scheme else str
-    text = spell(number).upper() if "Uc" in scheme else spell(number)
-    return f"({text})" if scheme.endswith("ParenBoth") else f"{text})" if scheme.endswith("ParenR") else f"{text}."
-
-
-def _paragraphs(element: Any, bulleted: bool = False) -> Iterator[tuple[str, int]]:
-    """Each with its depth."""
-    counts: dict[int, int] = {}  # by depth
-    for paragraph in element.iter(f"{_A}p"):
-        text = "".join(map(_run_text, paragraph.iterchildren(f"{_A}r", f"{_A}fld", f"{_A}br")))
-        if not text.strip():
-            continue
-        properties = paragraph.find(f"{_A}pPr")
-        depth = 0 if properties is None else int(properties.get("lvl", "0"))
-        numbering = paragraph.find(f"{_A}pPr/{_A}buAutoNum")
-        counts = {level: count for level, count in counts.items() if level < depth + (numbering is not None)}
-        if numbering is not None:
-            counts[depth] = counts.get(depth, int(numbering.get("startAt", "1")) - 1) + 1
-            text = f"{_label(counts[depth], numbering.get('type', ''))} {text}"
-        elif paragraph.find(f"{_A}pPr/{_A}buChar") is not None or (
-            bulleted and paragraph.find(f"{_A}pPr/{_A}buNone") is None
-        ):
-            text = f"{typography.BULLET} {text}"
-        yield text, depth
-
-
 def _in_one_line(element: Any) -> str:
-    return " ".join(text for text, _ in _paragraphs(element))
+    return " ".join(text for text, _ in paragraphs_in(element))
 
 
 def _table(table: Any) -> list[list[Cell | None]]:
@@ -102,12 +63,12 @@ def _add_shape(composer: Composer, shape: Any) -> None:
             for rows in _chart_tables(shape.chart):
                 composer.table(rows)
     elif (diagram := shape.element.find(".//{*}relIds")) is not None:
-        for text, _ in _paragraphs(parse_xml(shape.part.related_part(diagram.get(_DIAGRAM_DATA)).blob)):
+        for text, _ in paragraphs_in(parse_xml(shape.part.related_part(diagram.get(_DIAGRAM_DATA)).blob)):
             composer.paragraph(text)
     else:
         placeholder = shape.element.find("./*/{*}nvPr/{*}ph")
         is_a_body = placeholder is not None and re.fullmatch("body|obj", placeholder.get("type", "obj"))
-        for text, depth in _paragraphs(shape.element, bulleted=bool(is_a_body)):
+        for text, depth in paragraphs_in(shape.element, bulleted=bool(is_a_body)):
             composer.paragraph(text, depth)
 
 
@@ -130,6 +91,6 @@ def read_powerpoint(data: bytes) -> Document:
         notes = slide.notes_slide.notes_placeholder if slide.has_notes_slide else None
         if notes is not None and _in_one_line(notes.element):
             composer.heading(2, "Speaker's notes")
-            for text, depth in _paragraphs(notes.element):
+            for text, depth in paragraphs_in(notes.element):
                 composer.paragraph(text, depth)
     return composer.document(by_convention_too=False)

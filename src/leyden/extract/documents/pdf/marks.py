@@ -116,6 +116,7 @@ def _fragment(glyphs: list[Glyph]) -> Fragment:
     shifts: dict[int, Callable[[str], str]] = {-1: typography.raised, 0: str, 1: typography.lowered}
     groups = groupby(pieces, key=lambda piece: piece[0])
     text = " ".join("".join(shifts[shift]("".join(text for _, text in group)) for shift, group in groups).split())
+    text = re.sub(r"\u00ad(?!$)|(?<=\d)\u00ad", "-", text)  # a soft hyphen that was drawn is seen
     text = re.sub(f"([{''.join(_ACCENTS)}])([A-Za-z])", lambda pair: pair[2] + _ACCENTS[pair[1]], text)  # as TeX draws
     bold = all(glyph.bold for glyph in glyphs if glyph.text.isalpha())
     text = _in_reading_order(unicodedata.normalize("NFC", text))

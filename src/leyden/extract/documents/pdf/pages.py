@@ -65,7 +65,7 @@ def _is_white(thing: dict[str, Any]) -> bool:
 
 def _glyph(character: dict[str, Any], page: Any) -> Glyph:
     text = character["text"]
-    if text.startswith("(cid:"):
+    if text.startswith("(cid:") or (not text.strip("\0") and character["width"] > 0):
         text = _UNKNOWN
     elif text and text in _SYMBOL_BULLETS:
         text = BULLET
