@@ -1,8 +1,10 @@
+import asyncio
 import importlib.util
 import os
 import shutil
 import subprocess
 import sys
+import threading
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -117,3 +119,20 @@ def browser():
 
         yield show
     assert troubles == []
+
+
+@pytest.fixture
+def served():
+    """Serves an aiohttp application, or runs any other asynchronous context, on another thread."""
+    loop = asyncio.new_event_loop()
+    (thread := threading.Thread(target=loop.run_forever)).start()
+    with ExitStack() as stack:
+
+        def enter(context):
+            value = asyncio.run_coroutine_threadsafe(context.__aenter__(), loop).result()
+            stack.callback(lambda: asyncio.run_coroutine_threadsafe(context.__aexit__(None, None, None), loop).result())
+            return value
+
+        yield enter
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()

@@ -1,8 +1,5 @@
-import asyncio
 import json
 import subprocess
-import threading
-from contextlib import ExitStack
 
 import pytest
 
@@ -24,23 +21,6 @@ def temporal():
             yield f"127.0.0.1:{port}"
         finally:
             process.kill()
-
-
-@pytest.fixture
-def served():
-    """Serves an aiohttp application, or runs any other asynchronous context, on another thread."""
-    loop = asyncio.new_event_loop()
-    (thread := threading.Thread(target=loop.run_forever)).start()
-    with ExitStack() as stack:
-
-        def enter(context):
-            value = asyncio.run_coroutine_threadsafe(context.__aenter__(), loop).result()
-            stack.callback(lambda: asyncio.run_coroutine_threadsafe(context.__aexit__(None, None, None), loop).result())
-            return value
-
-        yield enter
-    loop.call_soon_threadsafe(loop.stop)
-    thread.join()
 
 
 @pytest.fixture

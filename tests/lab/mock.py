@@ -5,6 +5,7 @@
 
 import asyncio
 import json
+import math
 import os
 import re
 import sys
@@ -47,6 +48,8 @@ class Mock:
     cache: int | str = 1  # tokens in a block; 0 for none; "states" resumes only where a prompt ended
     key: str | None = None
     die_after: int | None = None  # requests
+    slots: int | None = None  # requests at once; the others wait
+    skew: float = 0.0  # of its logprobs. From 0.2 on, its sixth word is another
     bad_end: str | None = None
     good_requests: int = 0  # before the first that has it
     weights: str = "one"
@@ -57,6 +60,7 @@ class Mock:
     seen: list = field(default_factory=list)
 
     def application(self):
+        self.slot = asyncio.Semaphore(self.slots or 1 << 20)
         app = web.Application(client_max_size=1 << 26)
         app.router.add_route("*", "/{path:.*}", self.handle)
         return app
@@ -130,7 +134,8 @@ class Mock:
         self.running += 1
         self.most_running = max(self.most_running, self.running)
         try:
-            return await self.generate(request, body)
+            async with self.slot:
+                return await self.generate(request, body)
         finally:
             self.running -= 1
 
@@ -164,6 +169,8 @@ class Mock:
             found = re.search(r"code is (\d+)", text)
             return [found[1] if found and not ("forgets" in faults and len(tokens) > 1000) else "unknown"], None
         changed = ("changes cached" in faults and hit > 8) or ("changes loaded" in faults and self.running > 1)
+        if self.skew >= 0.2:
+            return [" other" if n == 5 else f" w{n}" for n in range(40)], None
         length = body.get("max_tokens", 40) if body.get("ignore_eos") and self.dialect != "ollama" else 40
         return [f" w{n}x" if changed and n > 9 else f" w{n}" for n in range(length)], None
 
@@ -237,6 +244,10 @@ class Mock:
             if body.get("logprobs"):
                 moved = "logprobs move" in faults and hit > 8
                 choice["logprobs"] = {"content": [{"logprob": -0.500001 if moved else -0.5}]}
+            if body.get("top_logprobs"):
+                chances = {f" w{start}": 0.7 - self.skew, " other": 0.3 + self.skew}
+                top = [{"token": token, "logprob": math.log(chance)} for token, chance in chances.items()]
+                choice["logprobs"] = {"content": [{"token": part[0], "logprob": -0.5, "top_logprobs": top}]}
             each = body.get("stream_options", {}).get("continuous_usage_stats") and "no usage" not in faults
             await send({"choices": [choice]} | ({"usage": usage(start + len(part))} if each else {}))
             if "cuts streams" in faults and start:

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -20,9 +21,9 @@ from leyden.lab.report.study import studies
 from leyden.lab.workloads import Depth, Replay
 from leyden.progress import Progress
 from leyden.runtimes.process import is_alive
-from tests.lab.mock import Mock
+from tests.lab.mock import BAD_ENDS, Mock
 from tests.lab.virtual import in_virtual_time, serving
-from tests.running import command, leyden, wait_for
+from tests.running import command, invoke, leyden, wait_for
 
 ROOT = Path(__file__).parents[2]
 BASE = {"prefill": 0.001, "decode": 0.01}
@@ -115,6 +116,42 @@ def test_failing_and_stopping_early_are_not_speed(tmp_path):
         assert words in " ".join(advice.not_tested)
 
 
+def test_a_gap_is_said_in_the_figures_that_stand_beside_it(tmp_path):
+    claims = compared(tmp_path, {"a": Mock(**BASE | {"decode": 0.02}), "b": Mock(**BASE)}, [DEPTH])
+    decode = next(claim for claim in claims if claim.metric == "tps_per_user.p50")
+    figures = "b has 100 tokens/s a user and a has 50.0 tokens/s a user"
+    assert f"{figures}, so b is 2.00 times as fast; with 95% confidence it is between" in decode.statement
+
+
+@pytest.mark.parametrize("end", BAD_ENDS)
+@pytest.mark.parametrize("good_requests", [0, 14], ids=["always", "later"])
+def test_a_broken_arm_wins_nothing(tmp_path, end, good_requests):
+    mocks = {"broken": Mock(decode=0.001, bad_end=end, good_requests=good_requests), "sound": Mock(**BASE)}
+    claims = compared(tmp_path, mocks, [DEPTH], guard="record", starts=4)
+    assert [claim.statement for claim in claims if (claim.verdict, claim.leader) == ("winner", "broken")] == []
+    assert claims[-1].statement.startswith("For depth, only sound gave a result.")
+    (study,) = studies(RecordFolder(tmp_path))
+    assert [line.split()[0] for line in study.troubles] == ["broken"]
+    assert study.troubles[0] in invoke("report", tmp_path, "--format", "markdown").stdout.replace("\\", "")[:400]
+
+
+def test_two_urls_need_no_plan_even_under_an_ascii_locale(served, tmp_path):
+    urls = [served(serving(mock.application())) for mock in (Mock(), Mock(), Mock(bad_end="abort"))]
+    flags = ["--quick", "--depth", 0, "--starts", 1, "-o", tmp_path]
+    env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    for arguments in (
+        ["compare", *urls[:2], *flags],
+        ["bench", urls[0], "--quick", "-o", tmp_path],
+        ["report", tmp_path],
+    ):
+        result = leyden(*arguments, env=env)
+        assert (result.returncode, "Traceback" in result.stderr) == (0, False), result.stderr
+    with pytest.raises(LeydenError, match="abort"):
+        invoke("compare", *urls[1:], *flags)
+    with pytest.raises(LeydenError, match="abort"):
+        invoke("bench", urls[2], "--depth", 0, "-o", tmp_path)
+
+
 def test_one_comparison_at_a_time(tmp_path):
     with RecordFolder(tmp_path).writing(alone=True), pytest.raises(LeydenError, match="Another comparison"):
         compared(tmp_path, {"a": Mock()})
@@ -145,7 +182,8 @@ def test_crashes_and_timeouts_are_results(tmp_path):
     assert runs["dies"].cells[0].requests[0].output_tokens == 8
     assert runs["sound"].cold_start_s > 0
     assert 10e6 < runs["sound"].peak_private_bytes < runs["sound"].peak_ram_bytes < 500e6
-    assert advice.statement == "For depth, only sound gave a result."
+    assert advice.statement.startswith("For depth, only sound gave a result. dies failed")
+    assert advice.statement.count("cannot be recommended") == 4
     assert set(psutil.Process().children()) <= before
 
 

@@ -2,11 +2,11 @@
 
 import json
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from leyden.cli import workload_options as sent
 from leyden.cli.lab_options import (
     RESULTS,
     AsJson,
@@ -17,8 +17,6 @@ from leyden.cli.lab_options import (
     Silence,
     Url,
     json_object,
-    listed,
-    workload_kinds,
 )
 from leyden.cli.terminal import bars, run, screen
 from leyden.errors import LeydenError
@@ -26,51 +24,6 @@ from leyden.errors import LeydenError
 if TYPE_CHECKING:
     from leyden.lab.records.schema import Run
     from leyden.lab.report.study import Study
-    from leyden.lab.workloads import Workload
-
-_QUICK = ["depth", "sweep", "replay"]
-
-
-def _values(metavar: str, meaning: str) -> Any:
-    return typer.Option(metavar=metavar, help=meaning, show_default=False)
-
-
-def _workloads(names: list[str], settings: dict[str, Any]) -> list["Workload"]:
-    """Each takes the settings that it knows."""
-    from leyden.lab.settings import parse
-
-    kinds = workload_kinds()
-    if unknown := [name for name in names if name not in kinds]:
-        raise typer.BadParameter(f"{unknown[0]} is not one of {', '.join(kinds)}.", param_hint="--workload")
-    if "trace" in names and "file" not in settings:
-        raise typer.BadParameter("trace needs --trace FILE.", param_hint="--workload")
-    fields = {name: [field.alias or key for key, field in kinds[name].model_fields.items()] for name in names}
-    known = {setting: None for name in names for setting in fields[name]}
-    if unused := [setting for setting in settings if setting not in known]:
-        raise LeydenError(f"{unused[0]} is not a setting of {' or '.join(names)}; there are {', '.join(known)}.")
-    workloads = []
-    for name in names:
-        its_settings = {setting: value for setting, value in settings.items() if setting in fields[name]}
-        workloads.append(parse(kinds[name], its_settings, name))
-    return workloads
-
-
-def _one_or_more(option: list[str] | None) -> list[str] | str | None:
-    values = listed(option)
-    return values[0] if values and len(values) == 1 else values
-
-
-def _assigned(assignments: list[str]) -> dict[str, Any]:
-    """The value of NAME=VALUE is read as JSON, or else taken as text."""
-    settings = {}
-    for assignment in assignments:
-        name, _, text = assignment.partition("=")
-        name = name.strip().replace("-", "_")
-        try:
-            settings[name] = json.loads(text)
-        except (ValueError, RecursionError):
-            settings[name] = text
-    return settings
 
 
 def _as_json(result: "Run", study: "Study") -> dict[str, Any]:
@@ -101,20 +54,21 @@ def _as_json(result: "Run", study: "Study") -> dict[str, Any]:
 
 
 def bench(
+    context: typer.Context,
     url: Url,
-    workload: Annotated[
-        list[str] | None,
-        typer.Option("--workload", "-w", metavar="KIND", help="depth, sweep, rate, replay, tau2 or extract."),
-    ] = None,
-    trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Replay this Mooncake JSONL.")] = None,
-    quick: Annotated[bool, typer.Option("--quick", help="Sizes that suit a laptop.")] = False,
-    prompt_tokens: Annotated[int | None, _values("N", "Of each prompt.")] = None,
-    output_tokens: Annotated[int | None, _values("N", "Of each reply.")] = None,
-    requests: Annotated[int | None, _values("N", "In each cell.")] = None,
-    depth: Annotated[list[str] | None, _values("N,...", "Tokens of context.")] = None,
-    concurrency: Annotated[list[str] | None, _values("N,...", "Streams at once.")] = None,
-    rate: Annotated[list[str] | None, _values("R,...", "Requests a second.")] = None,
-    more: Annotated[list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Any other setting.")] = None,
+    workload: sent.Kinds = None,
+    trace: sent.TraceFile = None,
+    block_tokens: sent.BlockTokens = None,
+    quick: sent.Quick = False,
+    prompt_tokens: sent.PromptTokens = None,
+    output_tokens: sent.OutputTokens = None,
+    requests: sent.Requests = None,
+    seconds: sent.Seconds = None,
+    depth: sent.Depths = None,
+    concurrency: sent.Concurrency = None,
+    rate: sent.Rates = None,
+    goodput: sent.Goodput = None,
+    more: sent.More = None,
     model: ServedModel = None,
     api_key_file: KeyFile = None,
     extra: Extra = None,
@@ -139,26 +93,7 @@ def bench(
     from leyden.lab.runs import run_arm
     from leyden.lab.settings import parse
 
-    settings = {
-        "file": trace,
-        "quick": quick or None,
-        "requests": requests,
-        "prompt_tokens": prompt_tokens,
-        "output_tokens": output_tokens,
-        "depths": _one_or_more(depth),
-        "concurrency": _one_or_more(concurrency),
-        "rates": _one_or_more(rate),
-        **_assigned(more or []),
-    }
-    kinds = listed(workload) or []
-    if trace:
-        kinds.append("trace")
-    if not kinds:  # an option implies the workload that it belongs to
-        kinds = [kind for kind, option in (("depth", depth), ("sweep", concurrency), ("rate", rate)) if option]
-    if not kinds:
-        kinds = _QUICK if quick else ["depth"]
-    given = {setting: value for setting, value in settings.items() if value is not None}
-    workloads = _workloads(list(dict.fromkeys(kinds)), given)
+    workloads = sent.chosen_workloads(context.params)
     address = base_url(url)
     arm_settings = {
         "name": name or address.partition("://")[2][:100],
@@ -187,7 +122,7 @@ def bench(
     elif result.cells:
         print_study(screen(), study, leave_out=("Runs", "Configurations"))
     print(f"The record is {store.path(result.id)}.", file=sys.stderr)
-    failed = [request.error for cell in result.cells for request in cell.requests if request.error]
+    failed = [failure for cell in result.cells for failure in cell.failures]
     if result.cause or failed:
         raise LeydenError(result.cause or f"{len(failed)} of the requests failed, the first with: {failed[0]}")
     if all(cell.skipped for cell in result.cells):

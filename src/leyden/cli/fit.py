@@ -29,7 +29,7 @@ TensorParallel = Annotated[int | None, typer.Option("--tp", min=1, max=1024, hel
 
 
 def _print(choice: "Choice", found: "Fit", changes: list[str]) -> None:
-    from leyden.lab.report.tables import Row, Table
+    from leyden.lab.report.table import Row, Table
     from leyden.lab.report.text import print_table
     from leyden.runtimes.fit import gib
 

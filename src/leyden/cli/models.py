@@ -64,7 +64,7 @@ def verify(model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="
 def models(as_json: AsJson = False) -> None:
     """List the downloaded models, the short names, and Ollama's and LM Studio's models."""
     from leyden.hub.inventory import known_models
-    from leyden.lab.report.tables import Row, Table
+    from leyden.lab.report.table import Row, Table
     from leyden.lab.report.text import print_table
 
     found = known_models()

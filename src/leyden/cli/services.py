@@ -44,7 +44,7 @@ def _as_cells(service: "Service") -> list[str]:
 
 def ps(as_json: AsJson = False) -> None:
     """List what `up` has started."""
-    from leyden.lab.report.tables import Row, Table
+    from leyden.lab.report.table import Row, Table
     from leyden.lab.report.text import print_table
     from leyden.runtimes.services import services
 
@@ -160,7 +160,7 @@ def uninstall(name: Name = _ALL) -> None:
 
 def recipes(as_json: AsJson = False) -> None:
     """List the recipes, with their sources and whether they have been run."""
-    from leyden.lab.report.tables import Row, Table
+    from leyden.lab.report.table import Row, Table
     from leyden.lab.report.text import print_table
     from leyden.runtimes.recipes import recipe_book
 

@@ -50,6 +50,7 @@ class Reply:
     prompt_ids: list[int] | None = None
     output_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    tokens: list[Json] = field(default_factory=list)  # of a chat, as its logprobs describe them
     timings: dict[str, float] = field(default_factory=dict)  # the server's own
 
     @property
@@ -133,6 +134,7 @@ def _openai_choice(reply: Reply, choice: Json) -> bool:
     if logprobs := choice.get("logprobs"):
         tokens = logprobs.get("content") or ()  # of a chat; a completion has a plain list
         reply.logprobs += logprobs.get("token_logprobs") or [token["logprob"] for token in tokens]
+        reply.tokens += tokens
     return output
 
 

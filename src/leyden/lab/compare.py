@@ -64,7 +64,9 @@ class _Comparison:
         return [self._records.add(claim) for claim in claims]
 
     def _went_wrong(self, run: Run) -> bool:
-        return run.outcome != "ok" or (self._plan.guard == "require" and bool(disqualifying(run.guard)))
+        if run.outcome != "ok" or any(cell.failures for cell in run.cells):
+            return True
+        return self._plan.guard == "require" and bool(disqualifying(run.guard))
 
     async def _fill_slot(self, arm: Arm, role: str, round: int, done: int, total: int) -> Run:
         plan, progress = self._plan, self._progress
@@ -89,5 +91,6 @@ class _Comparison:
         )
         self._runs.append(run)
         faults = " ".join(f"It fails {item.name}: {item.cause}" for item in disqualifying(run.guard))
-        progress.say(f"{stage}: {run.cause or faults or 'done'}")
+        failure = next((f"A request failed: {failure}" for cell in run.cells for failure in cell.failures), None)
+        progress.say(f"{stage}: {run.cause or faults or failure or 'done'}")
         return run

@@ -175,6 +175,7 @@ class _ActiveRun:
             if server.program:
                 self.findings["cold_start_s"] = round(time.monotonic() - server.program.started, 3)
             self.bench = Bench(client, runtime, self.records.logs, self.progress, self.processes, self.run_id)
+            self.bench.is_local = is_loopback(server.url)
             if self.guard_settings:
                 deepest = max(workload.longest_prompt() for workload in self.workloads)
                 self.findings["guard"] = await guard(client, runtime, self.guard_settings, self.progress, deepest)

@@ -34,6 +34,9 @@ Tokens: TypeAlias = Annotated[int, Field(ge=1, le=1 << 22)]
 Seconds: TypeAlias = Annotated[float, Field(gt=0, le=30 * 86400)]
 File: TypeAlias = Annotated[Path, AfterValidator(_beside_the_plan)]
 Body: TypeAlias = Annotated[dict[str, Any], AfterValidator(_sendable)]
+Later: TypeAlias = Annotated[
+    T, Field(exclude_if=lambda value: not value)
+]  # unset, it leaves a comparison's id as it was
 OneOrMore: TypeAlias = Annotated[
     list[T],
     BeforeValidator(lambda value: value if isinstance(value, list) else [value]),

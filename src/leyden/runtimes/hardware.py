@@ -46,7 +46,7 @@ def _nvml(function: Callable[..., Any], *arguments: object) -> Any:
 
 
 @cache
-def _handles() -> list[object]:
+def gpu_handles() -> list[object]:
     _nvml(pynvml.nvmlInit)
     found = (_nvml(pynvml.nvmlDeviceGetHandleByIndex, n) for n in range(_nvml(pynvml.nvmlDeviceGetCount) or 0))
     return [handle for handle in found if handle is not None]
@@ -80,7 +80,7 @@ def hardware() -> Hardware:
         cpu=_cpu_name().strip(),
         cpus=psutil.cpu_count() or 1,
         memory_bytes=psutil.virtual_memory().total,
-        gpus=list(map(_gpu, _handles())),
+        gpus=list(map(_gpu, gpu_handles())),
     )
 
 
@@ -106,7 +106,9 @@ def radeons() -> list[Gpu]:
 
 
 def free_gpu_bytes() -> list[int | None]:
-    return [memory.free if (memory := _nvml(pynvml.nvmlDeviceGetMemoryInfo, handle)) else None for handle in _handles()]
+    return [
+        memory.free if (memory := _nvml(pynvml.nvmlDeviceGetMemoryInfo, handle)) else None for handle in gpu_handles()
+    ]
 
 
 def readings() -> dict[str, float]:
@@ -117,7 +119,7 @@ def readings() -> dict[str, float]:
         sensors = psutil.sensors_temperatures()
         cores = [s.current for name in ("coretemp", "k10temp", "cpu_thermal") for s in sensors.get(name, ())]
         values["cpu_celsius"] = max(cores, default=None)
-    for n, handle in enumerate(_handles()):
+    for n, handle in enumerate(gpu_handles()):
         milliwatts = _nvml(pynvml.nvmlDeviceGetPowerUsage, handle)
         values |= {
             f"gpu{n}_sm_mhz": _nvml(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM),

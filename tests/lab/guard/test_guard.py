@@ -5,7 +5,7 @@ from leyden.client.runtime import identify
 from leyden.client.target import Target
 from leyden.lab.guard import ITEMS, GuardSettings, guard
 from leyden.progress import Progress
-from tests.lab.mock import Mock
+from tests.lab.mock import BAD_ENDS, Mock
 from tests.lab.virtual import in_virtual_time, serving
 
 
@@ -97,3 +97,8 @@ def test_patience_bounds_the_depth_and_says_so():
     assert 512 < item.facts["depth"] < 2000
     assert "--depth 65536" in item.cause
     assert findings(["recall"], depth=9000, **slow)["recall"].facts["depth"] == pytest.approx(9000, abs=32)
+
+
+@pytest.mark.parametrize("end", BAD_ENDS)
+def test_a_bad_end_is_the_servers_fault(end):
+    assert {(item.status, item.blames) for item in findings(bad_end=end).values()} == {("fail", "server")}

@@ -69,6 +69,10 @@ def test_the_page_in_a_browser(folder, tmp_path, browser):
     assert len(list(tmp_path.glob("*.svg"))) == len(titles)
     assert all(svg.bounding_box()["height"] > 200 for svg in page.locator("svg").all())
     assert "<img src=x onerror=alert(1)>|$\\x$" in page.locator("svg").first.text_content()
+    areas = page.locator("clipPath rect").evaluate_all(
+        "all => all.map(one => [one.width, one.height].map(x => x.baseVal.value))"
+    )
+    assert min(map(min, areas)) > 120  # points, of each chart's axes
     assert page.locator("img, script").count() == 0
     ids = page.locator("[id]").evaluate_all("all => all.map(one => one.id)")
     links = page.locator("a").evaluate_all("all => all.map(one => one.hash.slice(1))")

@@ -1,12 +1,17 @@
 import json
+import math
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from pytest import approx
 
 from leyden.errors import LeydenError
 from leyden.lab.analysis.metrics import summary
 from leyden.lab.workloads import Trace
-from leyden.lab.workloads.mooncake import read_trace
+from leyden.lab.workloads.traces.blocks import block_tokens_of
+from leyden.lab.workloads.traces.files import read_trace
+from leyden.lab.workloads.traces.line import TraceLine
 from tests.lab.mock import Mock
 
 
@@ -61,3 +66,48 @@ def test_timestamps_delays_and_live_history(tmp_path, measured):
     assert [m["content"] for m in mock.bodies[-1]["messages"]] == ["first", " w0 w1", "second"]
     assert (mock.bodies[-1]["temperature"], mock.bodies[-2]["model"], "top_p" in mock.bodies[-2]) == (0, "m", False)
     assert summary(*measured(mock, trace(tmp_path, *lines, concurrency=1)).cells)["duration_s"] == approx(3.7)
+
+
+@pytest.mark.parametrize("name", ["sharegpt", "batch", "prompt"])
+@pytest.mark.parametrize("indent", ["lines", None, 2])
+def test_the_samples_as_lines_and_as_an_array(shared, tmp_path, measured, name, indent):
+    text = (shared / f"cases/traces/{name}.jsonl").read_text()
+    (tmp_path / "t").write_text(text if indent == "lines" else json.dumps([json.loads(text)], indent=indent), "utf-16")
+    (cell,) = measured(mock := Mock(), Trace(file=tmp_path / "t", warmup=0, run_id=False)).cells
+    assert (len(cell.requests), cell.failures) == (1, [])
+    assert mock.bodies[-1]["messages"] == [{"role": "user", "content": "hi"}]
+
+
+def test_the_sample_with_blocks_of_16_shares_a_twentieth(shared, measured):
+    (cell,) = measured(Mock(), Trace(file=shared / "cases/traces/block16.jsonl", warmup=0, concurrency=1)).cells
+    assert {request.prompt_tokens for request in cell.requests} == {320}
+    assert all(8 <= request.cached_tokens <= 16 for request in cell.requests[1:])  # less the template's own end
+
+
+@given(st.sampled_from([16, 64, 256, 512]), st.lists(st.integers(1, 20_000), max_size=9), st.booleans())
+def test_a_blocks_size_is_found_from_the_lengths(size, lengths, names_a_partial_block):
+    count = math.ceil if names_a_partial_block else math.floor
+    lines = [TraceLine(input_length=n, hash_ids=list(range(count(n / size)))) for n in [*lengths, 20 * size + 5]]
+    assert block_tokens_of(lines, "t") == size
+
+
+def test_an_unclear_size_is_refused_unless_it_is_given(tmp_path):
+    line = {"input_length": 100, "hash_ids": [1, 2]}
+    with pytest.raises(LeydenError, match=r"any size from 50 to 99 fits\. Give --block-tokens"):
+        trace(tmp_path, line).check(False)
+    assert trace(tmp_path, line, block_tokens=64).block == 64
+
+
+def test_a_conversation_is_sent_turn_by_turn(tmp_path, measured):
+    turns = [("system", "Be brief."), ("human", "One?"), ("gpt", "x" * 20), ("human", "Two?"), ("gpt", "y" * 8)]
+    entry = {"conversations": [{"from": speaker, "value": text} for speaker, text in turns]}
+    (cell,) = measured(mock := Mock(), trace(tmp_path, entry, run_id=False)).cells
+    assert [request.output_tokens for request in cell.requests] == [5, 2]
+    assert [message["content"] for message in mock.bodies[-1]["messages"]] == [text for _, text in turns[:4]]
+
+
+def test_a_field_is_honoured_or_reported(tmp_path, measured):
+    entry = {"prompt": "hi", "max_tokens": 3, "temperature": 0, "colour": "red"}
+    (cell,) = measured(mock := Mock(), trace(tmp_path, entry)).cells
+    assert (mock.bodies[-1]["max_tokens"], mock.bodies[-1]["temperature"]) == (3, 0)
+    assert "These fields of the trace are not used: colour." in cell.notes

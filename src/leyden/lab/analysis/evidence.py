@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from leyden.lab.analysis.metrics import answered, summary, warnings
+from leyden.lab.analysis.metrics import summary, warnings
 from leyden.lab.guard import ITEMS, disqualifying
 from leyden.lab.records.schema import Cell, Configuration, Run
 
@@ -29,7 +29,7 @@ class Evidence:
         for run in self.runs:
             if _role(run) == "start":
                 self.starts.setdefault(run.arm, {})[run.slot.round if run.slot else 1] = run
-                self.cells |= {cell.name: cell for cell in run.cells if cell.name not in self.cells}
+                self.cells |= {cell.name: cell for cell in run.cells if not (cell.probe or cell.name in self.cells)}
         self._summaries: dict[int, dict[str, Any]] = {}
 
     def summary(self, cell: Cell) -> dict[str, Any]:
@@ -41,17 +41,54 @@ class Evidence:
     def complete_cell(run: Run, name: str) -> Cell | None:
         """The cell, unless it was skipped or cut short, or a request failed: failing is quick."""
         for cell in run.cells:
-            if cell.name == name and not cell.skipped and len(answered(cell)) == len(cell.requests):
+            if cell.name == name and not (cell.skipped or cell.probe or cell.failures):
                 return None if cell.cut_short else cell
         return None
 
     def measured(self, name: str) -> dict[str, dict[int, Cell]]:
-        """The complete cells of this name, by arm and start."""
+        """The complete cells of this name, by arm and start. An arm that failed there even once has none."""
         found: dict[str, dict[int, Cell]] = {}
         for arm, runs in self.starts.items():
-            for start, run in runs.items():
-                if cell := self.complete_cell(run, name):
-                    found.setdefault(arm, {})[start] = cell
+            if not any(cell.name == name and cell.failures for run in self._measuring(arm) for cell in run.cells):
+                for start, run in runs.items():
+                    if cell := self.complete_cell(run, name):
+                        found.setdefault(arm, {})[start] = cell
+        return found
+
+    def _measuring(self, arm: str) -> list[Run]:
+        repeats = [self.repeat] if self.repeat and self.repeat.arm == arm else []
+        return [*self.starts.get(arm, {}).values(), *repeats]
+
+    def fault(self, arm: str) -> str | None:
+        """Why an arm counts as broken, and so can win nothing. It can follow the arm's name."""
+        guard = self.guards.get(arm)
+        if guard and guard.outcome != "ok":
+            return f"could not be guarded ({(guard.cause or '').rstrip('.')})"
+        failed = disqualifying(guard.guard) if guard else []
+        others_answer = any(
+            i.name == "answer" and i.status == "pass" for run in self.guards.values() for i in run.guard
+        )
+        not_the_models = any(item.blames == "server" or (item.name == "answer" and others_answer) for item in failed)
+        if failed and (not_the_models or arm not in self.starts):
+            return f"failed the guard ({', '.join(item.name for item in failed)})"
+        for run in self._measuring(arm):
+            if failures := [failure for cell in run.cells for failure in cell.failures]:
+                return f"failed {len(failures):,} of a run's requests ({failures[0][:100].rstrip('.')})"
+            if run.outcome != "ok":
+                return f"did not finish a run ({(run.cause or '').rstrip('.')})"
+        return None
+
+    def troubles(self) -> list[str]:
+        """What a reader must know before any figure."""
+        found = []
+        for arm in self.arms:
+            failed = (
+                ", ".join(item.name for item in disqualifying(self.guards[arm].guard)) if arm in self.guards else ""
+            )
+            if fault := self.fault(arm):
+                found.append(f"{arm} {fault}, and cannot be recommended.")
+            elif failed:
+                found.append(f"{arm} failed the guard ({failed}), as a weak model may.")
         return found
 
     def lengths_differ(self, name: str) -> bool:

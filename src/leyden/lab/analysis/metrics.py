@@ -1,7 +1,7 @@
 """The figures of a cell, from its requests. docs/lab.md defines each."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean, median
@@ -35,7 +35,17 @@ OF_A_REQUEST: dict[str, Callable[[Request], float | None]] = {
 
 
 def answered(cell: Cell) -> list[Request]:
-    return [request for request in cell.requests if request.error is None]
+    return [request for request in cell.requests if request.failure is None]
+
+
+def is_good(request: Request, targets: Mapping[str, float]) -> bool:
+    """As in AIPerf, a request that has no value for a target has missed it."""
+
+    def meets(name: str, limit: float) -> bool:
+        value = OF_A_REQUEST[name](request)
+        return value is not None and (value >= limit if name == "tps_per_user" else value <= limit)
+
+    return request.failure is None and all(meets(name, limit) for name, limit in targets.items())
 
 
 def _end_s(request: Request) -> float:
@@ -105,6 +115,14 @@ def summary(*cells: Cell) -> dict[str, Any]:
         "client_lag_p99_ms": max((cell.lag_p99_ms for cell in cells if cell.lag_p99_ms is not None), default=None),
         "late_send_p99_ms": distribution(r.late_ms for cell in cells for r in cell.requests)["p99"],
     }
+    if sent and all(cell.targets for cell in cells if cell.requests):
+        good = sum(is_good(request, cell.targets) for cell in cells for request in cell.requests)
+        figures |= {"goodput": good / seconds if seconds else None, "good_share": good / sent}
+    tokens = sum(request.output_tokens for request in requests)
+    for device in ("gpu", "cpu"):
+        joules = [cell.energy_j.get(device) for cell in cells if cell.requests]
+        if tokens and None not in joules:
+            figures[f"{device}_joules_per_token"] = sum(filter(None, joules)) / tokens
     for name in dict.fromkeys(name for cell in cells for name in cell.scores):
         values = [value for cell in cells for value in cell.scores.get(name, {}).values()]
         figures[name] = fmean(values) if values else None
@@ -157,7 +175,7 @@ def warnings(cell: Cell) -> list[str]:
     """What makes a cell's figures mean less than they seem to."""
     if cell.skipped:
         return [f"Skipped: {cell.skipped}."]
-    errors = Counter(request.error for request in cell.requests if request.error)
+    errors = Counter(request.failure for request in cell.requests if request.failure)
     found = [f"{times} of {len(cell.requests)} requests failed: {error}" for error, times in errors.most_common(3)]
     requests = answered(cell)
     if short := sum(request.output_tokens < (request.forced_tokens or 0) for request in requests):

@@ -76,9 +76,9 @@ def _explain(savings: dict[Decider, float]) -> str:
 
 
 def recommend(evidence: Evidence, names: Sequence[str]) -> tuple[Verdict, Decider | None, str]:
-    """On the cells that every measured arm could run. The text says where the winner's time is saved."""
-    arms = {arm for name in names for arm in evidence.measured(name)}
-    shared = [name for name in names if set(evidence.measured(name)) == arms]
+    """On the cells that every sound arm could run. The text says where the winner's time is saved."""
+    arms = {arm for name in names for arm in evidence.measured(name) if not evidence.fault(arm)}
+    shared = [name for name in names if set(evidence.measured(name)) >= arms]
 
     def costs_of(run: Run) -> _Costs | None:
         return _Costs.of([evidence.complete_cell(run, name) for name in shared])
@@ -86,7 +86,7 @@ def recommend(evidence: Evidence, names: Sequence[str]) -> tuple[Verdict, Decide
     costs: dict[str, dict[int, _Costs]] = {}  # by arm, then by start
     for arm, runs in evidence.starts.items():
         for start, run in runs.items():
-            if found := costs_of(run):
+            if arm in arms and (found := costs_of(run)):
                 costs.setdefault(arm, {})[start] = found
     tokens = fmean([one.tokens for by_start in costs.values() for one in by_start.values()] or [0])
     seconds = {arm: {start: one.request_s(tokens) for start, one in costs[arm].items()} for arm in costs}

@@ -1,10 +1,10 @@
 """Who wins on one measure, if anyone does."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from statistics import median
-from typing import Literal
+from statistics import fmean, median
+from typing import Any, Literal
 
 from leyden.lab.analysis.measures import Measure
 from leyden.lab.analysis.statistics import MOST_SCATTER, decisive, paired_interval, variation
@@ -25,18 +25,53 @@ class Verdict:
 
     @property
     def grounds(self) -> str:
+        """Who leads, by how much, and how sure that is."""
         if not self.contrasts:
             return self.obstacle
-        measure = self.measure
+        measure, closest = self.measure, self.contrasts[0]
+        assert closest.figures
+        own, others = (measure.show(figure) for figure in closest.figures)
+        unit = "" if measure.additive else f" {measure.unit}"
+        if closest.gap == closest.low == closest.high == 0:
+            return f"{self.leader} and {closest.against} both have {own}{unit}"
+        lead = measure.show_lead(measure.lead(closest.gap))
+        low, high = map(measure.show_lead, sorted(map(measure.lead, (closest.low, closest.high))))
+        figures = f"{self.leader} has {own}{unit} and {closest.against} has {others}{unit}"
+        times = "" if measure.additive else " times"
+        return f"{figures}, so {self._comparison(lead)}; {self._sureness(f'between {low} and {high}{times}')}"
+
+    def _comparison(self, lead: str) -> str:
+        measure, other = self.measure, self.contrasts[0].against
+        if measure.additive:
+            return f"{self.leader} is ahead by {lead}"
+        if measure.is_a_speed:
+            return f"{self.leader} is {lead} times as fast"
+        return (
+            f"{self.leader} takes {lead} times the load"
+            if measure.more_is_better
+            else f"{other} takes {lead} times as much"
+        )
+
+    def _sureness(self, interval: str) -> str:
         closest = self.contrasts[0]
-        medians = {standing.arm: measure.show(standing.median) for standing in self.standings}
-        figures = f"{self.leader} {medians[str(self.leader)]} against {closest.against} {medians[closest.against]}"
-        if not measure.additive:
-            figures += f" {measure.unit}"
-        uncertainty = f"95%: {measure.show_gap(closest.low)} to {measure.show_gap(closest.high)}"
-        if self.drift is not None:
-            uncertainty += f"; drift {measure.show_gap(self.drift).lstrip('+')}"
-        return f"{figures}, a gap of {measure.show_gap(closest.gap)} ({uncertainty})"
+        confidence = f"with 95% confidence it is {interval}"
+        if self.verdict == "winner":
+            return confidence
+        if self.obstacle:
+            return f"but {self.obstacle}"
+        if closest.low <= 0 <= closest.high:
+            return f"but that may be chance: {confidence}"
+        if self.drift and not _exceeds(self.measure, closest.gap, self.drift):
+            return f"but one arm's own figures differed by as much ({show_drift(self.measure, self.drift)})"
+        return "but another arm shares too few starts with it to be ruled out"
+
+
+def _exceeds(measure: Measure, gap: float, drift: float) -> bool:
+    return measure.lead(gap) - (0 if measure.additive else 1) > drift + 1e-9
+
+
+def show_drift(measure: Measure, drift: float) -> str:
+    return measure.show_lead(drift) if measure.additive else f"{drift:.1%}"
 
 
 def change(measure: Measure, before: float, after: float) -> float:
@@ -57,10 +92,18 @@ def _shown_gap(measure: Measure, merit: float) -> float:
     return gap + 0.0  # never -0.0
 
 
-def _standing(arm: str, by_start: Mapping[int, float]) -> Standing:
+def _mean(measure: Measure, values: Iterable[float]) -> float:
+    """The one that goes with the gaps: a ratio of geometric means is the mean of the ratios."""
+    return fmean(values) if measure.additive else math.exp(fmean(change(measure, 1, value) for value in values))
+
+
+def _standing(measure: Measure, arm: str, by_start: Mapping[int, float]) -> Standing:
     values = [value for _, value in sorted(by_start.items())]
     cv = variation(values)
-    return Standing(arm=arm, median=median(values), values=values, cv=cv, scattered=(cv or 0) > MOST_SCATTER)
+    scattered = (cv or 0) > MOST_SCATTER
+    return Standing(
+        arm=arm, median=median(values), mean=_mean(measure, values), values=values, cv=cv, scattered=scattered
+    )
 
 
 def judge(
@@ -71,13 +114,13 @@ def judge(
     obstacle: str = "",
 ) -> Verdict:
     """`values` are by arm and start. With `tasks`, those are paired instead, since they vary more than starts do."""
-    standings = [_standing(arm, by_start) for arm, by_start in values.items()]
+    standings = [_standing(measure, arm, by_start) for arm, by_start in values.items()]
     if obstacle or len(values) < 2:
         return Verdict(measure, "undecided", standings, obstacle=obstacle or "fewer than two arms were measured")
 
+    paired: Mapping[str, Mapping[Any, float]] = tasks or values
     merits: dict[str, dict[Hashable, float]] = {
-        arm: {unit: _merit(measure, value) for unit, value in by_unit.items()}
-        for arm, by_unit in (tasks or values).items()
+        arm: {unit: _merit(measure, value) for unit, value in by_unit.items()} for arm, by_unit in paired.items()
     }
     leader = max(merits, key=lambda arm: sum(merits[arm].values()) / len(merits[arm]))
     rivals = [arm for arm in merits if arm != leader]
@@ -92,6 +135,9 @@ def judge(
     for arm in sorted(gaps, key=lambda arm: (arm in beaten, gaps[arm].mean)):
         gap = gaps[arm]
         low, high = sorted((_shown_gap(measure, gap.low), _shown_gap(measure, gap.high)))
-        contrasts.append(Contrast(against=arm, gap=_shown_gap(measure, gap.mean), low=low, high=high, pairs=gap.pairs))
+        shared = [unit for unit in paired[leader] if unit in paired[arm]]
+        own, others = (_mean(measure, (paired[one][unit] for unit in shared)) for one in (leader, arm))
+        shown = _shown_gap(measure, gap.mean)
+        contrasts.append(Contrast(against=arm, gap=shown, low=low, high=high, pairs=gap.pairs, figures=(own, others)))
     shown_drift = drift if drift is None or measure.additive else math.expm1(drift)
     return Verdict(measure, "winner" if beaten == set(rivals) else "draw", standings, leader, contrasts, shown_drift)

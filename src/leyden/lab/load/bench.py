@@ -13,12 +13,13 @@ from leyden.client.reply import Json
 from leyden.client.runtime import Runtime, counters
 from leyden.errors import LeydenError
 from leyden.lab.analysis.metrics import distribution
-from leyden.lab.load.driver import Exchange, Session, Traffic, drive
+from leyden.lab.load.driver import Duration, Exchange, Session, Traffic, drive
 from leyden.lab.load.prose import new_id
 from leyden.lab.load.reuse import PrefixReuse
 from leyden.lab.load.shards import drive_in_shards
 from leyden.lab.records.schema import Cell, Request
 from leyden.progress import Progress
+from leyden.runtimes.energy import metering
 
 _MOST_BUSY = 0.6  # of a core; above it, later cells get more processes
 _LEAST_PAUSE_SECONDS = 0.025
@@ -37,6 +38,7 @@ class Bench:
     processes: int | None = None  # None adds them as they are needed
     run_id: str = field(default_factory=new_id)
     cells: list[Cell] = field(default_factory=list)
+    is_local: bool = False  # the server runs on this machine, so this machine's energy is its own
     _processes_needed: int = 1
     _hits_seen: bool = False
     _reuse: PrefixReuse = field(default_factory=PrefixReuse)
@@ -58,8 +60,11 @@ class Bench:
             return False
         return True
 
-    async def measure(self, cell: Cell, sessions: Sequence[Session], warm_up: Sequence[Session] = ()) -> None:
-        """Adds the cell with its requests, even if it is cut short."""
+    async def measure(
+        self, cell: Cell, sessions: Sequence[Session], warm_up: Sequence[Session] = (), repeats: bool = False
+    ) -> list[Exchange]:
+        """Adds the cell with its requests, even if it is cut short. With `repeats`, the sessions fill its seconds."""
+        duration = Duration(cell.seconds, repeats) if cell.seconds else Duration()
         clock = asyncio.get_running_loop().time
         processes = min(self.processes or self._processes_needed, cell.concurrency or len(sessions), len(sessions))
         found: Json = {"processes": processes, "cut_short": True}  # fields of the cell
@@ -77,18 +82,23 @@ class Bench:
             self.progress.step(f"{cell.name}: warming up", sum(len(session.calls) for session in warm_up))
             await drive(self.client, warm_up, cell.concurrency or 1, clock(), discarded, advance)
             _raise_on_silence(discarded)
-        self.progress.step(cell.name, sum(len(session.calls) for session in sessions))
+        self.progress.step(cell.name, None if duration.repeats else sum(len(session.calls) for session in sessions))
         counters_before = await counters(self.client)
         traffic = Traffic()
         try:
-            if processes > 1:
-                target = self.client.target
-                await drive_in_shards(target, sessions, cell.concurrency, processes, begin, traffic, advance)
-            else:
-                await drive(self.client, sessions, cell.concurrency, begin(0), traffic, advance)
+            async with metering(self.is_local) as joules:
+                if processes > 1:
+                    target = self.client.target
+                    await drive_in_shards(
+                        target, sessions, cell.concurrency, processes, begin, traffic, advance, duration
+                    )
+                else:
+                    await drive(self.client, sessions, cell.concurrency, begin(0), traffic, advance, duration)
+            found["energy_j"] = joules
             _raise_on_silence(traffic)
             if all(exchange.reply.error for exchange in traffic.exchanges):
-                raise RunError(f"Every request failed: {traffic.exchanges[0].reply.error}")
+                first_error = next((one.reply.error for one in traffic.exchanges), "none was due within its seconds")
+                raise RunError(f"Every request failed: {first_error}")
             found["cut_short"] = False
             if counters_before:
                 found["counters"] = _growth(counters_before, await counters(self.client))
@@ -97,6 +107,7 @@ class Bench:
         if traffic.busy > _MOST_BUSY:
             half_the_cpus = (os.cpu_count() or 1) // 2
             self._processes_needed = max(self._processes_needed, min(2 * processes, half_the_cpus))
+        return traffic.exchanges
 
     def _findings(self, discarded: Traffic, traffic: Traffic, start: float) -> Json:
         exchanges = sorted(traffic.exchanges, key=lambda exchange: exchange.due)

@@ -2,8 +2,9 @@
 
 import asyncio
 import gc
+import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from leyden.client.http import Client
@@ -19,6 +20,7 @@ class Call:
     at: float | None = None  # seconds from the start; it is timed from then, even if it is sent late
     delay: float = 0  # seconds after the session's last reply
     continues: bool = False  # the session's messages and live answers go before its own
+    keeps_words: bool = False  # of the reply
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,14 @@ class Session:
     @property
     def begins_at(self) -> float:
         return self.calls[0].at or 0
+
+
+@dataclass(frozen=True)
+class Duration:
+    """No request is begun later. Those under way are waited for."""
+
+    seconds: float = float("inf")
+    repeats: bool = False  # the sessions are used again until then
 
 
 @dataclass(frozen=True)
@@ -59,6 +69,11 @@ async def _watch_lag(lags: list[tuple[float, float]]) -> None:
         lags.append((due, max(0, clock() - due)))
 
 
+def _over_and_over(sessions: Sequence[Session]) -> Iterator[Session]:
+    for lap in itertools.count():
+        yield from (replace(session, first_turn=lap) for session in sessions)
+
+
 async def drive(
     client: Client,
     sessions: Sequence[Session],
@@ -66,10 +81,12 @@ async def drive(
     start: float,
     traffic: Traffic,
     advance: Callable[[], object],
+    duration: Duration = Duration(),
 ) -> None:
     """With a concurrency, that many sessions run at once. Without, each begins at its first call's time."""
     clock = asyncio.get_running_loop().time
-    waiting = iter(sessions)
+    waiting = _over_and_over(sessions) if duration.repeats else iter(sessions)
+    end = start + duration.seconds
 
     async def converse(session: Session) -> None:
         headers = {"x-session-id": session.id} if session.id else None
@@ -78,6 +95,8 @@ async def drive(
             due = clock() + call.delay
             if call.at is not None:
                 due = start + call.at if turn == 0 else max(start + call.at, due)
+            if due > end:
+                return
             if due > clock():
                 await asyncio.sleep(due - clock())
             body = call.body
@@ -87,16 +106,24 @@ async def drive(
             if call.continues:
                 history = [*body["messages"], {"role": "assistant", "content": reply.text}]
             # Only times and counts are kept, or a long run would fill the memory.
-            timing = replace(reply, text="", reasoning="", prompt_ids=None, output_ids=[], logprobs=[], calls={})
+            timing = replace(
+                reply, text="", reasoning="", prompt_ids=None, output_ids=[], logprobs=[], calls={}, tokens=[]
+            )
             traffic.exchanges.append(
-                Exchange(session.number, session.first_turn + turn, min(due, reply.sent), body, timing)
+                Exchange(
+                    session.number,
+                    session.first_turn + turn,
+                    min(due, reply.sent),
+                    body,
+                    reply if call.keeps_words else timing,
+                )
             )
             advance()
             if reply.timed_out:
                 raise TimeoutError(reply.error)
 
     async def lane() -> None:
-        for session in waiting:
+        while clock() <= end and (session := next(waiting, None)):
             await converse(session)
 
     await asyncio.sleep(max(0, start - clock()))
@@ -110,6 +137,8 @@ async def drive(
                     group.create_task(lane())
             else:
                 for session in sorted(sessions, key=lambda session: session.begins_at):
+                    if session.begins_at > duration.seconds:
+                        break
                     if (wait := start + session.begins_at - clock()) > 0:
                         await asyncio.sleep(wait)
                     group.create_task(converse(session))

@@ -30,16 +30,23 @@ QUESTION = "\n\nExplain this text at length."
 class Text:
     """A string kept as shared pieces until it is sent, so that a trace of 200 million tokens fits in memory."""
 
-    def __init__(self, *pieces: str) -> None:
+    def __init__(self, *pieces: "str | FreshId") -> None:
         self.pieces = pieces
 
     def __str__(self) -> str:
-        return "".join(self.pieces)
+        return "".join(map(str, self.pieces))
 
 
 def new_id() -> str:
     """Digits, since every tokenizer gives any run of them the same number of tokens."""
     return f"{secrets.randbelow(10**_ID_DIGITS):0{_ID_DIGITS}}"
+
+
+class FreshId:
+    """Another each time that it is sent, for a prompt that is used again and must still be cold."""
+
+    def __str__(self) -> str:
+        return new_id()
 
 
 @cache
@@ -50,7 +57,7 @@ def passages() -> list[str]:
     return [" " + " ".join(words[start : start + _PASSAGE_WORDS]) for start in starts]
 
 
-def ask(route: str, *pieces: str) -> Json:
+def ask(route: str, *pieces: str | FreshId) -> Json:
     """The body that puts one text to the model."""
     if route == CHAT:
         return {"messages": [{"role": "user", "content": Text(*pieces, QUESTION)}]}
@@ -104,9 +111,9 @@ class Prose:
         opening = random.Random(f"opening {seed}").choices(_PADDING, k=min(tokens, 6))
         return opening + self.pieces(tokens - len(opening), seed)
 
-    def cold(self, route: str, tokens: int, seed: object) -> Json:
+    def cold(self, route: str, tokens: int, seed: object, each_time: bool = False) -> Json:
         """A prompt of this many tokens, template included, that starts as no other has."""
-        return ask(route, new_id(), *self.pieces(tokens - self.overhead, seed))
+        return ask(route, FreshId() if each_time else new_id(), *self.pieces(tokens - self.overhead, seed))
 
     @property
     def notes(self) -> list[str]:

@@ -12,7 +12,7 @@ from leyden.child_process import AsyncChannel, ChannelClosedError, ChildProcess,
 from leyden.client.http import Client
 from leyden.client.target import Target
 from leyden.errors import LeydenError
-from leyden.lab.load.driver import Session, Traffic, drive
+from leyden.lab.load.driver import Duration, Session, Traffic, drive
 
 _LEAD_SECONDS = 0.05
 
@@ -35,6 +35,7 @@ async def drive_in_shards(
     begin: Callable[[float], float],
     traffic: Traffic,
     advance: Callable[[], object],
+    duration: Duration = Duration(),  # noqa: B008  (frozen)
 ) -> None:
     """`begin` is told how long from now they will start, and gives that time."""
 
@@ -50,7 +51,7 @@ async def drive_in_shards(
         for shard in range(shards):
             child = stack.enter_context(closing(ChildProcess(__name__, own_group=True)))
             channel = stack.enter_context(closing(await child.open_async_channel()))
-            channel.send((target, *_share(sessions, concurrency, shard, shards)))
+            channel.send((target, duration, *_share(sessions, concurrency, shard, shards)))
             channels.append(channel)
         try:
             await asyncio.gather(*(channel.receive() for channel in channels))
@@ -64,7 +65,7 @@ async def drive_in_shards(
 
 async def _serve() -> None:
     parent = channel_to_parent()
-    target, sessions, concurrency = parent.receive()
+    target, duration, sessions, concurrency = parent.receive()
     traffic = Traffic()
 
     def send_exchange() -> None:
@@ -73,7 +74,7 @@ async def _serve() -> None:
     async with Client(target) as client:
         parent.send("ready")
         start = parent.receive()
-        await drive(client, sessions, concurrency, start, traffic, send_exchange)
+        await drive(client, sessions, concurrency, start, traffic, send_exchange, duration)
         parent.send(traffic)
 
 

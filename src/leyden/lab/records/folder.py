@@ -33,7 +33,7 @@ def _layout(value: Any, indent: str = "", name: str = "") -> str:
         lines = (f"{inner}{json.dumps(key)}: {_layout(item, inner, key)}" for key, item in value.items())
         return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
     if isinstance(value, list) and value and (isinstance(value[0], dict) or name in ("not_tested", "notes")):
-        flat = name in ("requests", "readings")
+        flat = name in ("requests", "readings", "wordings")
         lines = (inner + (json.dumps(item, separators=(",", ":")) if flat else _layout(item, inner)) for item in value)
         return "[\n" + ",\n".join(lines) + f"\n{indent}]"
     return json.dumps(value)

@@ -5,12 +5,13 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from leyden.client.reply import GOOD_ENDS, bad_end
 from leyden.client.runtime import Runtime
 from leyden.runtimes.hardware import Hardware
 
 Outcome: TypeAlias = Literal["ok", "crashed", "timed out", "failed"]
 Status: TypeAlias = Literal["pass", "fail", "not supported"]
-Decider: TypeAlias = Literal["prefill", "decode", "cache", "quality"]
+Decider: TypeAlias = Literal["prefill", "decode", "cache", "quality", "capacity"]
 Milliseconds: TypeAlias = Annotated[float, Field(ge=0)]
 
 
@@ -72,6 +73,11 @@ class Request(_Frozen):
     gaps_ms: list[Milliseconds] = []
 
     @property
+    def failure(self) -> str | None:
+        """Version 1 recorded a reply that the server had aborted without an error."""
+        return self.error or (bad_end(self.finish) if self.finish and self.finish not in GOOD_ENDS else None)
+
+    @property
     def decode_ms(self) -> float:
         return sum(self.gaps_ms) if self.whole_ms is None else max(0, self.whole_ms - (self.ttft_ms or 0))
 
@@ -97,6 +103,14 @@ class Request(_Frozen):
         return self.prompt_tokens - (self.cached_tokens or 0)
 
 
+class Wording(_Frozen):
+    """A greedy reply. Each word and token is hashed with its prompt, so a record does not give the reply away."""
+
+    words: list[str]
+    tokens: list[str] = []  # where the server gave logprobs
+    likeliest: list[list[tuple[str, float]]] = []  # at each token: some tokens, with their logprobs
+
+
 class Cell(_Frozen):
     """One point of a workload."""
 
@@ -115,7 +129,18 @@ class Cell(_Frozen):
     counters: dict[str, float] = {}  # what the server's own grew by
     scores: dict[str, dict[str, float]] = {}  # by measure, then by task; more is better
     figures: dict[str, float] = {}  # of quality, which are shown and not compared
+    seconds: float | None = None  # after which no more requests were begun
+    targets: dict[str, float] = {}  # that a request must meet to count towards goodput
+    probe: bool = False  # a step of a search, which arms do not share
+    energy_j: dict[str, float] = {}  # by `gpu` and `cpu`, where the machine counts it
+    wordings: list[Wording] = []  # by prompt
     requests: list[Request] = []
+
+    @property
+    def failures(self) -> list[str]:
+        """A search means to overload its server, which may then turn requests away."""
+        found = filter(None, (request.failure for request in self.requests))
+        return [failure for failure in found if not (self.probe and failure.startswith(("429", "503")))]
 
     @property
     def name(self) -> str:
@@ -164,6 +189,7 @@ class Standing(_Frozen):
     arm: str
     median: float
     values: list[float]  # by start
+    mean: float | None = None  # geometric, unless arms are compared by differences
     cv: float | None = None
     scattered: bool = False
 
@@ -176,6 +202,7 @@ class Contrast(_Frozen):
     low: float
     high: float
     pairs: int
+    figures: tuple[float, float] | None = None  # the means of the two over those pairs, whose gap this is
 
 
 class Claim(Record):

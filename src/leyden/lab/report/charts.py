@@ -1,6 +1,7 @@
 """A study's charts, drawn by Matplotlib as SVG."""
 
 import io
+import math
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +23,10 @@ from leyden.lab.report.text import printable
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")  # safe for the colour-blind
 _MARKERS = "osD^v"
 _MOST_POINTS = 2000
+_LEGEND_COLUMNS = 3
+_LONGEST_LABEL = 48
+_MOST_TICKS = 12
+_MOST_LABELLED_BARS = 8
 _READINGS = ("gpu0_sm_mhz", "gpu0_celsius", "cpu_mhz", "cpu_celsius")  # the first two that vary are drawn
 _STYLE = {
     "svg.fonttype": "none",
@@ -43,6 +48,12 @@ class Chart:
     svg: str
 
 
+def _label(arm: str) -> str:
+    """Long names mostly differ at their ends."""
+    name, half = printable(arm), _LONGEST_LABEL // 2
+    return name if len(name) <= _LONGEST_LABEL else f"{name[: half - 1]}…{name[-half:]}"
+
+
 class _Drawing:
     def __init__(self, study: Study) -> None:
         self.study = study
@@ -51,6 +62,8 @@ class _Drawing:
         self.marker = {arm: _MARKERS[n % len(_MARKERS)] for n, arm in enumerate(self.arms)}
 
     def line(self, axes: Axes, arm: str, points: Sequence[tuple[float, float]], style: str = "-") -> None:
+        if not points:
+            return
         points = points[:: 1 + len(points) // _MOST_POINTS]
         size = 5 if len(points) < 60 else 2
         xs, ys = [x for x, _ in points], [y for _, y in points]
@@ -58,6 +71,7 @@ class _Drawing:
             xs,
             ys,
             clip_on=False,
+            in_layout=False,  # or the layout would shrink the axes to make room for what is not clipped
             color=self.colour[arm],
             marker=self.marker[arm],
             markersize=size,
@@ -83,6 +97,7 @@ class _Drawing:
 
     def bars(self, figure: Figure, cells: Sequence[Cell], measures: Sequence[Measure], across: str) -> None:
         width = 0.8 / len(self.arms)
+        crowded = len(self.arms) * len(cells) > _MOST_LABELLED_BARS
         for axes, measure in zip(figure.subplots(1, len(measures), squeeze=False)[0], measures, strict=True):
             for n, arm in enumerate(self.arms):
                 for x, cell in enumerate(cells):
@@ -91,9 +106,16 @@ class _Drawing:
                         axes.bar(at, median(values), 0.92 * width, color=self.colour[arm])
                         axes.vlines(at, min(values), max(values), color="#222", linewidth=1)
                         label = number(median(values))
-                        axes.annotate(label, (at, max(values)), xytext=(0, 2), textcoords="offset points", ha="center")
+                        axes.annotate(
+                            label,
+                            (at, max(values)),
+                            xytext=(0, 2),
+                            textcoords="offset points",
+                            ha="center",
+                            rotation=90 * crowded,
+                        )
             axes.set_xticks(range(len(cells)), [f"{next(iter(cell.point.values())):,}" for cell in cells])
-            axes.margins(y=0.12)
+            axes.margins(y=0.25 if crowded else 0.12)
             axes.set(xlabel=across, ylabel=measure.heading.capitalize(), xlim=(-0.6, len(cells) - 0.4), ylim=0)
             axes.grid(False, axis="x")
 
@@ -141,7 +163,12 @@ class _Drawing:
             times = [(n, time) for n, run in own if (time := mean_time(run))]
             self.line(axes, arm, [(n, 100 * (time / times[0][1] - 1)) for n, time in times])
         axes.axhline(0, color="#555", linewidth=0.8)
-        axes.set_xticks(range(len(runs)), [slot_label(run).removeprefix("start ") for run in runs])
+        labels = [slot_label(run).removeprefix("start ") for run in runs]
+        ticks = [n for n, label in enumerate(labels) if len(runs) <= _MOST_TICKS or labels.index(label) == n]
+        ticks = ticks[:: math.ceil(len(ticks) / _MOST_TICKS) or 1]
+        axes.set_xticks(ticks, [labels[n].replace("repeat", "again") for n in ticks])
+        low, high = axes.get_ylim()
+        axes.set_ylim(min(low, -1), max(high, 1))  # or rounding errors would fill the chart
         axes.set(xlabel="Start, in the order run", ylabel="Request time against start 1, %")
 
     def _stalls(self, axes: Axes, runs: Sequence[Run]) -> None:
@@ -171,10 +198,16 @@ class _Drawing:
         text = io.StringIO()
         with matplotlib.rc_context(style), warnings.catch_warnings():  # type: ignore[arg-type]
             warnings.simplefilter("ignore", UserWarning)  # of glyphs that its font lacks; the reader's draws them
-            figure = Figure((8.5, 3.3), layout="constrained")
+            figure = Figure((8.5, 3.1 + 0.2 * math.ceil(len(self.arms) / _LEGEND_COLUMNS)), layout="constrained")
             draw(figure, *arguments)
             keys = [Line2D([], [], color=self.colour[arm], marker=self.marker[arm]) for arm in self.arms]
-            figure.legend(keys, list(map(printable, self.arms)), loc="outside upper left", ncols=4, frameon=False)
+            figure.legend(
+                keys,
+                [_label(arm) + " (broken)" * bool(self.study.evidence.fault(arm)) for arm in self.arms],
+                loc="outside upper left",
+                ncols=_LEGEND_COLUMNS,
+                frameon=False,
+            )
             figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
         svg = re.sub(r'<g id="[^"]*"', "<g", text.getvalue())  # these ids would repeat on a page
         return Chart(name, title, caption, svg[svg.index("<svg") :])

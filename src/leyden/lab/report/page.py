@@ -25,7 +25,7 @@ def page(studies: Sequence[Study]) -> str:
             "charts": list(charts(study)),
             "tables": list(tables(study, _MOST_STALLS)),
             "caveats": caveats(study),
-            "claims": {claim.id: claim for claim in study.claims},
+            "claims": {claim.id: claim for claim in study.findings},
             "labels": {run.id: f"{run.arm} {slot_label(run)}" for run in study.evidence.runs},
         }
         for study in studies

@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import median
 
 from leyden.errors import LeydenError
+from leyden.lab.analysis.claims import make_claims
 from leyden.lab.analysis.evidence import Evidence
 from leyden.lab.analysis.measures import DECODE, REQUEST_TIME, THROUGHPUT, Measure
 from leyden.lab.analysis.metrics import Point, pareto_front
@@ -21,9 +23,27 @@ class Study:
     claims: Sequence[Claim] = ()
     compared: bool = True
 
+    @cached_property
+    def findings(self) -> list[Claim]:
+        """The claims by today's rules, under the stored ones' ids. Version 1's could favour a broken arm."""
+        ids = {(claim.cell, claim.metric): claim.id for claim in self.claims}
+        fresh = make_claims(self.id, self.evidence) if self.claims else []
+        return [
+            one.model_copy(update={"id": ids.get((one.cell, one.metric), f"{self.id}-{one.order}")}) for one in fresh
+        ]
+
     @property
     def advice(self) -> list[Claim]:
-        return [claim for claim in self.claims if claim.metric == REQUEST_TIME.key]
+        return [claim for claim in self.findings if claim.metric == REQUEST_TIME.key]
+
+    @property
+    def troubles(self) -> list[str]:
+        """Of the arms, for the head of a report."""
+        return self.evidence.troubles()
+
+    def advice_alone(self, claim: Claim) -> str:
+        """Without the troubles, which a report gives once."""
+        return claim.statement.removesuffix(" ".join(self.troubles)).strip()
 
     def workloads(self, keep: Callable[[Cell], object]) -> dict[str, list[Cell]]:
         found: dict[str, list[Cell]] = {}
@@ -37,7 +57,7 @@ class Study:
         return [cell for run in runs for cell in run.cells if cell.name == name and not cell.skipped]
 
     def incomplete(self, arm: str, name: str) -> bool:
-        return any(cell.cut_short or any(request.error for request in cell.requests) for cell in self.cells(arm, name))
+        return any(cell.cut_short or cell.failures for cell in self.cells(arm, name))
 
     def values(self, arm: str, name: str, measure: Measure) -> list[float]:
         found = (measure.of(self.evidence.summary(cell)) for cell in self.cells(arm, name))
@@ -47,7 +67,7 @@ class Study:
         return median(values) if (values := self.values(arm, name, measure)) else None
 
     def pareto(self, cells: Sequence[Cell]) -> dict[tuple[str, str], tuple[Point, bool]]:
-        """By arm and cell: its point, and whether that is on the front of all arms together."""
+        """By arm and cell: its point, and whether that is on the front of all sound arms together."""
         points = {}
         for run in self.evidence.runs:
             gpus = self.evidence.configurations[run.configuration].gpus
@@ -56,8 +76,9 @@ class Study:
                 throughput = self.median(run.arm, cell.name, THROUGHPUT)
                 if speed and throughput and not self.incomplete(run.arm, cell.name):
                     points[run.arm, cell.name] = Point(speed, throughput / gpus)
-        front = pareto_front(list(points.values()))
-        return {key: (points[key], on_front) for key, on_front in zip(points, front, strict=True)}
+        sound = [key for key in points if not self.evidence.fault(key[0])]
+        front = dict(zip(sound, pareto_front([points[key] for key in sound]), strict=True))
+        return {key: (point, front.get(key, False)) for key, point in points.items()}
 
     def on_a_front(self) -> dict[tuple[str, str], bool]:
         """By arm and cell, for every sweep."""

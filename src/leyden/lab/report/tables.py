@@ -1,9 +1,8 @@
-"""A study as tables of plain text, which each format then escapes in its own way."""
+"""A study as tables."""
 
 import heapq
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 
 from leyden.lab.analysis.claims import of_a_start
 from leyden.lab.analysis.measures import (
@@ -25,8 +24,11 @@ from leyden.lab.analysis.measures import (
 from leyden.lab.analysis.metrics import WEAK_BELOW, warnings
 from leyden.lab.analysis.stalls import period_s, stalls
 from leyden.lab.analysis.statistics import MOST_SCATTER
+from leyden.lab.analysis.verdicts import show_drift
 from leyden.lab.records.schema import Cell, Claim, Item, Run
+from leyden.lab.report import special_tables
 from leyden.lab.report.study import Study
+from leyden.lab.report.table import Row, Table
 
 _BEST_HIT = Measure("best_cache_hit", "best hit", "%")
 _FIGURES = (TTFT, TTFT_TAIL, PREFILL, DECODE, THROUGHPUT, CACHE_HIT, _BEST_HIT)
@@ -38,22 +40,6 @@ _BESIDE_QUALITY = (
     OUTSIDE,
     Measure("outside_ms.p99", "at p99", "ms"),
 )
-
-
-@dataclass(frozen=True)
-class Row:
-    cells: Sequence[str]
-    anchor: str | None = None
-    links: Sequence[str] = ()  # the records that it rests on
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    header: Sequence[str]
-    rows: Sequence[Row]
-    numeric: range = range(0)
-    notes: Sequence[str] = field(default_factory=list)
 
 
 def guard_table(items: dict[str, Sequence[Item]]) -> Table:
@@ -88,8 +74,8 @@ def figures(study: Study) -> Table:
             shown[TTFT_TAIL] += "?"
             notes.append(f"? is a weak p99, from fewer than {WEAK_BELOW} requests.")
         if fronts.get((arm, name)):
-            shown[THROUGHPUT] += "†"
-            notes.append("† is on the Pareto front of decode speed and throughput.")
+            shown[THROUGHPUT] += "*"
+            notes.append("* is on the Pareto front of decode speed and throughput.")
         label = f"{name} (incomplete)" if study.incomplete(arm, name) else name
         labels = [label, arm] if several_arms else [label]
         rows.append(Row([*labels, *shown.values()]))
@@ -112,6 +98,8 @@ def quality(study: Study) -> Table:
     columns = []
     keys: list[str] = []
     for name, arm, cells in _cells_by_arm(study):
+        if cells[0].kind == "capacity":
+            continue
         if own_keys := [key for cell in cells for key in cell.figures if key != "standard_error"]:
             columns.append((name, arm))
             keys += own_keys
@@ -128,27 +116,34 @@ def quality(study: Study) -> Table:
 
 def _claim_row(claim: Claim, arms: Sequence[str]) -> Row:
     measure = measure_called(claim.metric)
-    medians = dict.fromkeys(arms, number(None))
+    means = dict.fromkeys(arms, number(None))
+    closest = claim.contrasts[0] if claim.contrasts else None
+    compared = (
+        dict(zip((claim.leader, closest.against), closest.figures, strict=True)) if closest and closest.figures else {}
+    )
     for standing in claim.standings:
-        medians[standing.arm] = measure.show(standing.median) + ("~" if standing.scattered else "")
-    gap = ""
-    if claim.contrasts:
-        closest = claim.contrasts[0]
-        gap = f"{measure.show_gap(closest.gap)} ({measure.show_gap(closest.low)} to {measure.show_gap(closest.high)})"
-    drift = "" if claim.drift is None else measure.show_gap(claim.drift).lstrip("+")
+        means[standing.arm] = measure.show(compared.get(standing.arm, standing.mean)) + "~" * standing.scattered
+    lead = ""
+    if closest:
+        low, high = map(measure.show_lead, sorted(map(measure.lead, (closest.low, closest.high))))
+        size = measure.show_lead(measure.lead(closest.gap)) + "x" * (not measure.additive)
+        lead = f"{claim.leader} over {closest.against}: {size} ({low} to {high})"
+    drift = "" if claim.drift is None else show_drift(measure, claim.drift)
     verdict = str(claim.leader) if claim.verdict == "winner" else claim.verdict
-    cells = [claim.cell, measure.heading, *(medians[arm] for arm in arms), gap, drift, verdict]
+    cells = [claim.cell, measure.heading, *(means[arm] for arm in arms), drift, lead, verdict]
     return Row(cells, claim.id, claim.runs)
 
 
 def claims(study: Study) -> Table:
     arms = list(study.evidence.starts)
-    rows = [_claim_row(claim, arms) for claim in study.claims if claim.metric != REQUEST_TIME.key]
-    notes = ["The leader wins if its gap to the closest rival exceeds the drift, and the interval excludes 0."]
-    if any(standing.scattered for claim in study.claims for standing in claim.standings):
+    rows = [_claim_row(claim, arms) for claim in study.findings if claim.metric != REQUEST_TIME.key]
+    notes = [
+        "Figures are means over starts. The leader wins if its whole interval is a lead, and that exceeds the drift."
+    ]
+    if any(standing.scattered for claim in study.findings for standing in claim.standings):
         notes.append(f"~ scatters by more than {MOST_SCATTER:.0%} over its starts: add starts.")
-    header = ["Cell", "Measure", *arms, "Gap (95%)", "Drift", "Winner"]
-    return Table("Claims", header, rows, range(2, len(header) - 1), notes)
+    header = ["Cell", "Measure", *arms, "Drift", "Lead over the closest (95%)", "Winner"]
+    return Table("Claims", header, rows, range(2, len(header) - 2), notes)
 
 
 def slot_label(run: Run) -> str:
@@ -211,6 +206,8 @@ def caveats(study: Study) -> list[str]:
         found = evidence.untested(list(evidence.cells))
         if evidence.starts and not study.claims:
             found.insert(0, "It is unfinished: run `leyden compare` again.")
+        if [claim.statement for claim in study.claims] != [claim.statement for claim in study.findings]:
+            found.insert(0, "Another release stored its claims. These were worked out again from the same runs.")
         return found
     found = [f"{run.arm}: {run.cause}" for run in evidence.runs if run.cause]
     for run in evidence.runs:
@@ -225,6 +222,9 @@ def tables(study: Study, most_stalls: int) -> Iterator[Table]:
     found = [
         claims(study),
         figures(study),
+        special_tables.goodput_and_energy(study),
+        special_tables.search_steps(study),
+        special_tables.fidelity(study),
         quality(study),
         scores(study),
         stall_table(study, most_stalls),

@@ -14,7 +14,8 @@ from rich.text import Text
 from leyden.files import spreadsheet_safe
 from leyden.lab.analysis.claims import of_a_start
 from leyden.lab.report.study import Study
-from leyden.lab.report.tables import Table, caveats, tables
+from leyden.lab.report.table import Table
+from leyden.lab.report.tables import caveats, tables
 
 _STALLS_ON_A_SCREEN = 8
 _STALLS_IN_A_FILE = 100
@@ -62,7 +63,11 @@ def print_study(console: Console, study: Study, leave_out: Sequence[str] = ()) -
         if table.title not in leave_out:
             print_table(console, table)
     _print_list(console, "Limits", caveats(study))
-    _print_list(console, "Recommendation", [claim.statement for claim in study.advice])
+    _print_list(
+        console,
+        "Recommendation" if study.compared else "Faults",
+        [*study.troubles, *map(study.advice_alone, study.advice)],
+    )
 
 
 def _escaped(text: str) -> str:
@@ -71,7 +76,7 @@ def _escaped(text: str) -> str:
 
 def _markdown(study: Study) -> Iterator[str]:
     yield f"# {_escaped(study.title)}"
-    yield from (f"**{_escaped(claim.statement)}**" for claim in study.advice)
+    yield from (f"**{_escaped(line)}**" for line in (*study.troubles, *map(study.advice_alone, study.advice)))
     for table in tables(study, _STALLS_IN_A_FILE):
         rule = ["--:" if n in table.numeric else "---" for n in range(len(table.header))]
         rows = [map(_escaped, table.header), rule, *(map(_escaped, row.cells) for row in table.rows)]

@@ -8,7 +8,8 @@ from pydantic import Field, model_validator
 from leyden.client.reply import CHAT, Json
 from leyden.lab.load.bench import Bench
 from leyden.lab.records.schema import Cell
-from leyden.lab.settings import Name, Settings
+from leyden.lab.settings import Later, Name, Settings
+from leyden.lab.workloads.targets import Targets
 
 WARM_UP_TOKENS = 16
 
@@ -20,6 +21,7 @@ class Workload(Settings, ABC):
     name: Name | None = None
     quick: bool = False
     warmup: int = Field(1, ge=0, le=100)  # discarded requests before each cell, for each stream
+    targets: Later[Targets] = Field({})
 
     @model_validator(mode="before")
     @classmethod
@@ -38,7 +40,7 @@ class Workload(Settings, ABC):
         return CHAT
 
     def cell(self, **known: Any) -> Cell:
-        return Cell(workload=self.label, kind=self.kind, **known)
+        return Cell(workload=self.label, kind=self.kind, targets=self.targets, **known)
 
     def record(self) -> Json:
         """All that defines it, and no path of this machine."""

@@ -1,7 +1,9 @@
 """Replays a user's own trace."""
 
 import math
-from functools import cached_property
+import zlib
+from collections.abc import Callable
+from functools import cache, cached_property
 from typing import Any, ClassVar
 
 from pydantic import Field
@@ -11,12 +13,14 @@ from leyden.lab.load.bench import Bench
 from leyden.lab.load.driver import Call, Session
 from leyden.lab.load.prose import Prose, ask, new_id
 from leyden.lab.records.folder import digest
-from leyden.lab.settings import File, Tokens
+from leyden.lab.settings import File, Later, Seconds, Tokens
 from leyden.lab.workloads.base import WARM_UP_TOKENS, Workload
-from leyden.lab.workloads.mooncake import BLOCK_TOKENS, TraceLine, read_trace
+from leyden.lab.workloads.traces.blocks import USUAL_BLOCK_TOKENS, block_tokens_of
+from leyden.lab.workloads.traces.files import TraceFile, read_trace
+from leyden.lab.workloads.traces.forms import LIMITS
+from leyden.lab.workloads.traces.line import TraceLine
 
 _TEXT_FIELDS = ("instructions", "system", "messages", "input", "prompt", "content", "text", "function", "description")
-_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
 def _prefixed(value: Any, id: str) -> Any:
@@ -64,46 +68,64 @@ class Trace(Workload):
     output_tokens: Tokens = 256  # the limit where a line gives none
     run_id: bool = True
     force_length: bool = True
+    block_tokens: Later[Tokens | None] = None  # that a hash id stands for; by default, as the lengths show
+    seconds: Later[Seconds | None] = None  # after which no more requests are begun
 
     @cached_property
-    def lines(self) -> list[TraceLine]:
+    def _trace(self) -> TraceFile:
         return read_trace(self.file, self.requests)
+
+    @property
+    def lines(self) -> list[TraceLine]:
+        return self._trace.lines
+
+    @cached_property
+    def block(self) -> int:
+        return self.block_tokens or block_tokens_of(self.lines, self.file)
 
     @property
     def route(self) -> str:
         return self.lines[0].path
 
     def check(self, compared: bool) -> None:
-        self.longest_prompt()
+        _ = self.block
 
     def longest_prompt(self) -> int:
         return max(line.input_length or 0 for line in self.lines)
 
     def record(self) -> Json:
         content = digest([digest(line.model_dump(mode="json", exclude_none=True)) for line in self.lines])
-        return super().record() | {"file": self.file.name, "content": content}
+        block = {} if self.block == USUAL_BLOCK_TOKENS else {"block_tokens": self.block}
+        return super().record() | {"file": self.file.name, "content": content} | block
 
-    def _made_up(self, line: TraceLine, number: int, prose: Prose, run_id: str) -> Json:
-        """A block's text follows from its hash id, so that prompts share what the trace says they share."""
-        tokens_left = (line.input_length or 0) - prose.overhead
+    def _made_up(
+        self, line: TraceLine, number: int, overhead: int, text: Callable[[int, object], list[str]]
+    ) -> list[str]:
+        """A block's text follows from the hash ids up to it, so prompts share what the trace says they share.
+
+        The template takes the place of the first tokens, which may be several blocks.
+        """
+        length = line.input_length or 0
         pieces: list[str] = []
+        prefix, end = 0, 0
         for hash_id in line.hash_ids or ():
-            block_tokens = BLOCK_TOKENS if pieces else BLOCK_TOKENS - prose.overhead  # the first holds the template
-            if (tokens := min(block_tokens, tokens_left)) > 0:
-                pieces += prose.distinct(tokens, hash_id)
-                tokens_left -= tokens
-        if tokens_left > 0:
-            pieces += prose.distinct(tokens_left, f"line {number}")
-        return ask(CHAT, run_id, *pieces)
+            prefix = hash((prefix, zlib.crc32(str(hash_id).encode()), hash_id))  # Python hashes -1 as it does -2
+            start, end = max(end, overhead), min(end + self.block, length)
+            if end > start:
+                pieces += text(end - start, prefix)
+        return pieces + text(max(0, length - max(end, overhead)), f"line {number}")
 
     def _body(self, bench: Bench, line: TraceLine, number: int, prompt: Json) -> Json:
         given = prompt | (line.extra or {})
-        if line.payload is None:
-            given = bench.settings(self.output_tokens, number, forced=False) | given
+        limit_field = "max_output_tokens" if line.path == RESPONSES else "max_tokens"
+        if line.payload is None or line.unlimited:
+            limit = next((given[name] for name in LIMITS if name in given), self.output_tokens)
+            defaults = bench.settings(limit, number, forced=False) if line.payload is None else {limit_field: limit}
+            given = defaults | {name: value for name, value in given.items() if name not in LIMITS}
         if line.output_length is None:
             return given
-        body = {name: value for name, value in given.items() if name not in _LIMITS}
-        body["max_output_tokens" if line.path == RESPONSES else "max_tokens"] = max(1, line.output_length)
+        body = {name: value for name, value in given.items() if name not in LIMITS}
+        body[limit_field] = max(1, line.output_length)
         constrained = "response_format" in body or body.get("tool_choice") not in (None, "auto", "none")
         if self.force_length and not constrained:
             return {"ignore_eos": True} | body
@@ -115,7 +137,12 @@ class Trace(Workload):
         prose = await Prose.measure(bench.client, CHAT, longest) if longest else None
         timestamps = [line.timestamp for line in self.lines if line.timestamp is not None]
         origin = min(timestamps) if timestamps and self.concurrency is None else None
-        notes = set(prose.notes if prose else ())
+        notes = {*self._trace.notes, *(prose.notes if prose else ())}
+        if any(line.hash_ids for line in self.lines):
+            notes.add(f"A hash id stands for {self.block:,} tokens.")
+        if prose and any(line.hash_ids and (line.input_length or 0) <= prose.overhead for line in self.lines):
+            notes.add(f"Some prompts are no longer than the template's {prose.overhead} tokens, and so are all alike.")
+        text = cache(prose.distinct) if prose else None
         if longest > (bench.runtime.context or math.inf):
             notes.add("Some prompts are longer than the context, so the server has refused or cut them.")
 
@@ -124,8 +151,8 @@ class Trace(Workload):
             calls = calls_by_session.setdefault(number if line.session_id is None else line.session_id, [])
             opens_session = not calls
             stamp = run_id if opens_session or not line.continues else ""  # otherwise the history holds it
-            if prose and line.input_length is not None:
-                prompt = self._made_up(line, number, prose, stamp)
+            if prose and text and line.input_length is not None:
+                prompt = ask(CHAT, stamp, *self._made_up(line, number, prose.overhead, text))
             elif stamp and (stamped := _stamped(line.prompt(), stamp)):
                 prompt = stamped
             else:
@@ -141,5 +168,5 @@ class Trace(Workload):
         route = COMPLETIONS if self.route == COMPLETIONS else CHAT
         warm_up = Call(ask(route, new_id()) | bench.settings(WARM_UP_TOKENS, 0), route)
         concurrency = (self.concurrency or 1) if origin is None else None
-        cell = self.cell(concurrency=concurrency, notes=sorted(notes))
+        cell = self.cell(concurrency=concurrency, seconds=self.seconds, notes=sorted(notes))
         await bench.measure(cell, sessions, [Session(-1, [warm_up] * self.warmup)])

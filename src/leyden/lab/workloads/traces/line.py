@@ -1,21 +1,12 @@
-"""Traces in Mooncake's JSONL, as AIPerf reads them. `route` is an addition, for the payloads of other APIs."""
+"""One request of a trace, in Mooncake's form as AIPerf reads it. `route` is an addition, for other APIs."""
 
-import json
-from itertools import islice
-from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
 from leyden.client.reply import CHAT, COMPLETIONS, RESPONSES, ROUTES, Json
-from leyden.errors import LeydenError
-from leyden.files import read_lines
-from leyden.lab.settings import Settings, Tokens, parse
+from leyden.lab.settings import Settings, Tokens
 
-BLOCK_TOKENS = 512
-MOST_TRACE_MIB = 2048
-MOST_LINES = 1_000_000
-MOST_NESTING = 200
 MOST_SPAN_DAYS = 30
 _INPUTS = ("input_length", "text_input", "messages", "payload")
 
@@ -35,6 +26,7 @@ class TraceLine(Settings):
     delay: float | None = Field(None, ge=0, le=MOST_SPAN_DAYS * 86_400_000)
     session_id: str | None = None
     extra: dict[str, Any] | None = None
+    unlimited: bool | None = None  # a batch's request that has no limit of its own, and so gets the workload's
 
     @model_validator(mode="after")
     def _one_input(self) -> Self:
@@ -72,48 +64,3 @@ class TraceLine(Settings):
             return self.payload
         messages = self.messages or [{"role": "user", "content": self.text_input}]
         return {"messages": messages} | ({"tools": self.tools} if self.tools else {})
-
-
-def _nesting(value: object) -> int:
-    """Level by level, since recursion is what the limit guards against."""
-    level = [value]
-    depth = 0
-    while containers := [item for item in level if isinstance(item, dict | list)]:
-        level = []
-        for container in containers:
-            level += container.values() if isinstance(container, dict) else container
-        depth += 1
-    return depth
-
-
-def _line(text: str, where: str) -> TraceLine:
-    try:
-        given = json.loads(text.strip())
-        if text.count("[") + text.count("{") > MOST_NESTING and _nesting(given) > MOST_NESTING:
-            raise RecursionError
-    except json.JSONDecodeError as error:
-        raise LeydenError(
-            f"{where}, column {error.colno}, is not JSON ({error.msg}); a trace has one object a line."
-        ) from None
-    except ValueError:
-        raise LeydenError(f"{where} holds a number that is too long.") from None
-    except RecursionError:
-        raise LeydenError(f"{where} nests deeper than the limit of {MOST_NESTING} levels.") from None
-    if not isinstance(given, dict):
-        raise LeydenError(f"{where} is not an object; a trace has one object a line.")
-    return parse(TraceLine, given, where)
-
-
-def read_trace(path: Path, first: int | None = None) -> list[TraceLine]:
-    numbered = enumerate(read_lines(path, "trace", MOST_TRACE_MIB), 1)
-    not_blank = ((n, text) for n, text in numbered if text.strip())
-    most = min(first, MOST_LINES + 1) if first else MOST_LINES + 1
-    lines = [_line(text, f"{path}, line {n}") for n, text in islice(not_blank, most)]
-    if not lines:
-        raise LeydenError(f"The trace {path} is empty.")
-    if len(lines) > MOST_LINES:
-        raise LeydenError(f"The trace {path} has over {MOST_LINES:,} requests.")
-    times = [line.timestamp for line in lines if line.timestamp is not None]
-    if times and max(times) - min(times) > MOST_SPAN_DAYS * 86_400_000:
-        raise LeydenError(f"The timestamps of {path} span over {MOST_SPAN_DAYS} days; they should be milliseconds.")
-    return lines

@@ -1,0 +1,1 @@
+"""Files of requests, in the forms that people have them."""
