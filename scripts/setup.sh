@@ -90,7 +90,7 @@ dev_environment() {
     make_venv
     test_tools & # beside pip, which keeps only one core busy
     install 'pip>=25.1'
-    install --no-compile --group "$root/pyproject.toml:dev"
+    install --no-compile --no-warn-conflicts --group "$root/pyproject.toml:dev"
     wait $!
     # lm-eval's table writer asks for an older chardet than Leyden does, and works with the newer.
     PATH=$venv/bin:$PATH install --no-compile --no-warn-conflicts --no-build-isolation \

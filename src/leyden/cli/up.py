@@ -155,7 +155,7 @@ def up(
         return
     if model is None and (misplaced := given.keys() - _FOR_ALL_MODELS):
         raise typer.BadParameter("it needs a MODEL.", param_hint=min(misplaced))
-    model = full_name(model) if model else ""
+    model = full_name(model) if model and replicas else model or ""  # without replicas, it is the workers' name for it
     dry = dry_run or compose
     workers = [base_url(url) for url in worker or ()]
     for wrong, flag, reason in (

@@ -101,8 +101,8 @@ class LoadedModel:
             device = self.ops.device.model
         else:
             self.capacity = capacity.on_the_host(checkpoints, layout, options, with_predictor)
-            touched = chain.from_iterable(weights.touch() for weights in checkpoints if self.capacity.weights_fit)
-            self.warming = machine.on_each_node_in_turn(touched)
+            touches = [weights.touch() for weights in checkpoints] if self.capacity.weights_fit else []
+            self.warming = machine.on_each_node_in_turn(chain.from_iterable(touches))
             device = CPU
         self.state = ModelState(
             pages=self._store(layout.page_parts, self.capacity.page_frames),

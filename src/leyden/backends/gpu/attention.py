@@ -84,7 +84,7 @@ class PagedAttention:
         span_sums = stream.allocate(2 * spans, "float32")
         span_totals = stream.allocate(head_dim * spans, "float32")
         key_block = max(power_of_two(head_dim), _LEAST_DOT)
-        tile = tiles.attention_tile(stream.target, key_block)
+        tile = tiles.attention_tile(stream.target, key_block, bool(mask.window))
         result = (sinks or y).pointer, y.pointer, rounded.pointer, y.stride  # without sinks, theirs is never read
         stream.launch(
             "attention.attend", (q.count, kv_heads * blocks_of(head_dim, tile.values), lanes),

@@ -81,11 +81,13 @@ class AttentionTile:
     stages: int
 
 
-def attention_tile(target: Target, key_block: int) -> AttentionTile:
+def attention_tile(target: Target, key_block: int, has_a_window: bool) -> AttentionTile:
     """The same for any number of rows."""
     if target.is_amd:
         return AttentionTile(32, min(key_block, 64), 4, 1)
     # A span's sums and those of all spans before it nearly fill the registers. These are the tiles that spill none.
+    if has_a_window:  # whose mask takes registers too
+        return AttentionTile(32, min(key_block, 128), 4 if target.name == "sm_90" and key_block <= 128 else 8, 2)
     if target.name == "sm_90":
         return AttentionTile(64, key_block, 4, 2) if key_block <= 128 else AttentionTile(64, 128, 8, 1)
     return AttentionTile(64 if key_block == 128 else 32, min(key_block, 128), 8, 2)

@@ -6,6 +6,10 @@ from dataclasses import dataclass
 from leyden.engine.sequences import RequestSequence
 from leyden.engine.types import MAX_DRAFTS, DraftModelKind
 
+_DEPTH_FOR_A_HIT = 2
+_FORGETTING = 0.01  # of its record, in a step
+_MOST_FAILURES = 4
+
 
 class Drafter(ABC):
     @abstractmethod
@@ -66,6 +70,7 @@ class ModelDrafter(Drafter):
         self._most_drafts = most_drafts
         self._pass_cost = pass_cost  # in plain steps: a guess, until it has been measured
         self._rate = HitRate(0.75)
+        self._failures = 0  # in a row, with no draft accepted
 
     @abstractmethod
     def passes(self, depth: int) -> int:
@@ -80,17 +85,20 @@ class ModelDrafter(Drafter):
         self._pass_cost += 0.2 * (pass_cost - self._pass_cost)
 
     def chances(self, reply: RequestSequence) -> list[float]:
-        return [self._rate.value**depth for depth in range(1, self._most_drafts + 1)]
+        """Depth is earned, since every rejected draft costs a row of the model."""
+        earned = 1 + int(_DEPTH_FOR_A_HIT * self._rate.hits + 0.5)
+        return [self._rate.value**depth for depth in range(1, min(earned, self._most_drafts) + 1)]
 
     def learn(self, drafted: int, accepted: int) -> None:
         for _ in range(accepted):
             self._rate.add(hit=True)
         if accepted < drafted:  # what follows the first miss says nothing
             self._rate.add(hit=False)
+        self._failures = 0 if accepted else min(self._failures + 1, _MOST_FAILURES)
 
     def forget_a_little(self) -> None:
-        """Once a step, so that after a bad run it is tried again."""
-        self._rate.fade(0.995)
+        """Once a step, so that after a bad run it is tried again: the later, the longer that run was."""
+        self._rate.fade(1 - _FORGETTING / (1 + self._failures))
 
 
 class MtpDrafter(ModelDrafter):
