@@ -17,6 +17,7 @@ MOST_RATIO = 1 / 3
 END_OF_TURN, FIRST_SEED = 11, 1000
 # A slot for each conversation, checkpoints wherever it will make them, and no limit on its prompt cache.
 PEER_FLAGS = "--ctx-size 32768 --parallel 2 --ctx-checkpoints 128 --checkpoint-min-step 0 --cache-ram -1"
+_NO_GRAMMAR = {"grammar": None}  # the trace's is in llama.cpp's own syntax for token ids
 
 
 def compare(materials: Materials, threads: int) -> bool:
@@ -36,7 +37,7 @@ def compare(materials: Materials, threads: int) -> bool:
     env, root = {"LEYDEN_BENCH_SCRIPT": str(script)}, Path(__file__).resolve().parents[1]
     os.environ["PYTHONPATH"] = str(root)  # the engine's process does not look in its folder
     arms = [
-        leyden(checkpoint, threads, "--speculate off", "benchmarks.scripted", env=env, folder=root),
+        leyden(checkpoint, threads, "--speculate off", "benchmarks.scripted", env=env, folder=root, extra=_NO_GRAMMAR),
         peer(materials, materials.q4_0("slice"), threads, PEER_FLAGS, extra={"tool_choice": "none"}),
     ]
     trace = Trace(name="agent", file=write_trace(materials.folder / "agent.jsonl", lines))

@@ -33,13 +33,13 @@ class HitRate:
     """A share of hits, mostly recent ones, which starts from a guess."""
 
     guess: float
+    weight_of_guess: float = 3  # in tries
     hits: float = 0
     tries: float = 0
 
     @property
     def value(self) -> float:
-        weight_of_guess = 3
-        return (self.hits + weight_of_guess * self.guess) / (self.tries + weight_of_guess)
+        return (self.hits + self.weight_of_guess * self.guess) / (self.tries + self.weight_of_guess)
 
     def fade(self, factor: float) -> None:
         self.hits *= factor
@@ -69,7 +69,7 @@ class ModelDrafter(Drafter):
     def __init__(self, most_drafts: int, pass_cost: float) -> None:
         self._most_drafts = most_drafts
         self._pass_cost = pass_cost  # in plain steps: a guess, until it has been measured
-        self._rate = HitRate(0.75)
+        self._rate = HitRate(0.75, weight_of_guess=2)
         self._failures = 0  # in a row, with no draft accepted
 
     @abstractmethod
