@@ -24,17 +24,33 @@ class NotTextError(LeydenError):
     """Its message can follow "it" or a file's name."""
 
 
+def _refuse_damaged_utf8(data: bytes) -> None:
+    """One stray byte makes the detector choose another encoding, in which every letter beyond ASCII is wrong."""
+    try:
+        data.decode()
+    except UnicodeDecodeError as error:
+        sound = data.decode(errors="ignore")
+        stray_bytes = len(data) - len(sound.encode())
+        sound_bytes = len(sound.encode()) - len(sound.encode("ascii", errors="ignore"))
+        if sound_bytes >= 2 * stray_bytes:
+            line = len(data[: error.start + 1].splitlines())
+            raise NotTextError(f"is UTF-8 with bytes of another encoding, the first on line {line:,}") from None
+
+
 def decoded(data: bytes, legacy_encoding: str | None = None) -> tuple[str, str]:
     """The text, with each line ended by one \\n, and its encoding. `legacy_encoding` is for what is not Unicode."""
     import chardet
 
+    sample = data.replace(b"\x1b[", b" [")  # a terminal's colours would make a text look binary
     # Plain ASCII can look like these two.
-    found = chardet.detect(data, max_bytes=len(data) + 1, prefer_superset=True, exclude_encodings=("hz", "utf-7"))
+    found = chardet.detect(sample, max_bytes=len(data) + 1, prefer_superset=True, exclude_encodings=("hz", "utf-7"))
     encoding = found["encoding"]
     if encoding is None:
         raise NotTextError("is not text")
-    if legacy_encoding and not encoding.lower().startswith("utf"):
-        encoding = legacy_encoding
+    if not encoding.lower().startswith("utf"):
+        if not legacy_encoding:
+            _refuse_damaged_utf8(data)
+        encoding = legacy_encoding or encoding
     try:
         text = io.TextIOWrapper(io.BytesIO(data), encoding).read()
     except (UnicodeError, LookupError):

@@ -56,11 +56,19 @@ def test_a_stated_encoding_overrules_only_a_guess(encoding):
     assert read("a.txt", "5 €".encode("iso8859-15"), encoding="iso8859-15").text == "5 €"
 
 
-def test_unicode_with_a_stray_byte_is_never_misread_in_silence():
-    data = "The “café” is open. ".encode() + b"\xff"
-    assert read("a.txt", data).encoding  # so the summary names it
+@pytest.mark.parametrize("stray", [b"\xff", b"\xa3500", b"it\x92s", "é".encode()[:1]])
+@pytest.mark.parametrize("text", [*LEGACY.values(), "The “café” is open."])
+def test_unicode_with_a_stray_byte_is_never_misread(text, stray):
+    data = f"{text}\r\n".encode() + stray + b" more"
+    with pytest.raises(UnreadableError, match="UTF-8 with bytes of another encoding, the first on line 2"):
+        read("a.txt", data)
     with pytest.raises(UnreadableError, match="not text in utf-8"):
         read("a.txt", data, encoding="utf-8")
+    assert read("a.txt", data, encoding="cp437").encoding == "cp437"
+
+
+def test_a_terminals_colours_are_text():
+    assert "é failed" in read("a.txt", "\x1b[31merror\x1b[0m: é failed".encode()).text
 
 
 def test_mail_with_its_attachments():
