@@ -228,34 +228,83 @@ struct BlockDot : BlockInputs {
     }
   }
 
+  // Adds the products of Count vectors of codes from `first` on. Narrow sums must have room for them.
+  template <int Count, int R, int T>
+  static LEYDEN_INLINE void add_codes(const W* w, int first, const auto& x, U (&dots)[R][T]) {
+    LEYDEN_UNROLL for (int v = first; v < first + Count; ++v) {
+      U row[R];
+      LEYDEN_UNROLL for (int r = 0; r < R; ++r) row[r] = pinned(w[r].codes[v]);
+      LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
+        const U input = shared_by<R>(x(t, v));
+        if constexpr (Bits == 8)
+          LEYDEN_UNROLL for (int r = 0; r < R; ++r) dots[r][t] = pinned(dot_signed(dots[r][t], row[r], input));
+        else
+          add_dots(dots, t, [&](U so_far, int r) { return dot_bytes(so_far, row[r], input); });
+      }
+    }
+  }
+
+  // The same for two vectors, into whole lanes. Token by token, so that narrow sums take few registers.
+  template <int R, int T>
+  static LEYDEN_INLINE void add_two_codes(const W* w, int first, const auto& x, U (&dots)[R][T]) {
+    U rows[2][R];
+    for_tile<2, R>([&](int v, int r) { rows[v][r] = pinned(w[r].codes[first + v]); });
+    LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
+      U narrow[R][1] = {}, wide[R];
+      LEYDEN_UNROLL for (int v = 0; v < 2; ++v) {
+        const U input = shared_by<R>(x(t, first + v));
+        add_dots(narrow, 0, [&](U so_far, int r) { return dot_bytes(so_far, rows[v][r], input); });
+      }
+      LEYDEN_UNROLL for (int r = 0; r < R; ++r) wide[r] = pinned(widen_sums(narrow[r][0]));
+      LEYDEN_UNROLL for (int r = 0; r < R; ++r) dots[r][t] = pinned(dots[r][t] + wide[r]);
+    }
+  }
+
+  // As sum_of. Pinned, or the compiler works on the word before it is broadcast, which takes more instructions.
+  static LEYDEN_INLINE U sum_of_inputs(const auto& x, int t, int part) {
+    if (kParts == 1) return pinned(x(t, kSum));
+    const U first_sum = pinned(x(t, kFirstSum));
+    return part == 0 ? first_sum : pinned(x(t, kSum)) - first_sum;
+  }
+
+  // As `weighed`, for a tile whose dots lack their Zero.
+  template <int R, int T>
+  static LEYDEN_INLINE void add_weighed(U (&dots)[R][T], const auto* w, int part, const auto& x, F (&sums)[R][T]) {
+    if constexpr (Zero != 0)
+      LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
+        const U offset = pinned(sum_of_inputs(x, t, part) * Zero);
+        LEYDEN_UNROLL for (int r = 0; r < R; ++r) dots[r][t] = pinned(dots[r][t] + offset);
+      }
+    F values[R][T];
+    for_tile<R, T>([&](int r, int t) { values[r][t] = pinned(to_float((I)dots[r][t])); });
+    for_tile<R, T>([&](int r, int t) { values[r][t] = pinned(values[r][t] * w[r].scales[part]); });
+    if constexpr (kFloors)
+      LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
+        const F sum = pinned(to_float((I)sum_of_inputs(x, t, part)));
+        LEYDEN_UNROLL for (int r = 0; r < R; ++r) values[r][t] = pinned(mul_add(sum, w[r].scales[kParts + part], values[r][t]));
+      }
+    LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
+      const F scale = shared_by<R>((F)x(t, kScale));
+      LEYDEN_UNROLL for (int r = 0; r < R; ++r) sums[r][t] = pinned(mul_add(values[r][t], scale, sums[r][t]));
+    }
+  }
+
   // Stage by stage over the whole tile, as in ByteDot.
   template <int R, int T>
   static LEYDEN_INLINE void add(const W* w, const auto& x, F (&sums)[R][T]) {
-    constexpr bool kNarrow = !kWideSums && Bits < 8;
     LEYDEN_UNROLL for (int part = 0; part < kParts; ++part) {
-      U dots[R][T], narrow[R][T];
-      LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
-        const U sum = sum_of(part, x(t, kSum), x(t, kFirstSum));
-        LEYDEN_UNROLL for (int r = 0; r < R; ++r) dots[r][t] = sum * Zero;
-      }
-      LEYDEN_UNROLL for (int v = 0; v < kVectors; ++v) {
-        U row[R];
-        LEYDEN_UNROLL for (int r = 0; r < R; ++r) row[r] = pinned(w[r].codes[part * kVectors + v]);
-        LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
-          const U input = shared_by<R>(x(t, part * kVectors + v));
-          LEYDEN_UNROLL for (int r = 0; r < R; ++r)
-            if constexpr (kNarrow) {
-              narrow[r][t] = pinned(dot_bytes(v % kDepth ? narrow[r][t] : U{}, row[r], input));
-              if ((v + 1) % kDepth == 0) dots[r][t] += widen_sums(narrow[r][t]);
-            } else {
-              dots[r][t] = pinned(Bits == 8 ? dot_signed(dots[r][t], row[r], input) : dot_bytes(dots[r][t], row[r], input));
-            }
+      U dots[R][T] = {};
+      LEYDEN_UNROLL for (int v = part * kVectors; v < (part + 1) * kVectors; v += kDepth)
+        if constexpr (kWideSums || Bits == 8) {
+          add_codes<kDepth>(w, v, x, dots);
+        } else if constexpr (kDepth == 2) {
+          add_two_codes(w, v, x, dots);
+        } else {
+          U narrow[R][T] = {};
+          add_codes<kDepth>(w, v, x, narrow);
+          for_tile<R, T>([&](int r, int t) { dots[r][t] = pinned(dots[r][t] + widen_sums(narrow[r][t])); });
         }
-      }
-      LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
-        const F scale = shared_by<R>((F)x(t, kScale)), sum = to_float((I)sum_of(part, x(t, kSum), x(t, kFirstSum)));
-        LEYDEN_UNROLL for (int r = 0; r < R; ++r) sums[r][t] = pinned(weighed(dots[r][t], w[r], part, sum, scale, sums[r][t]));
-      }
+      add_weighed(dots, w, part, x, sums);
     }
   }
 };

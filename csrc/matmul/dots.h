@@ -26,6 +26,21 @@ LEYDEN_INLINE U from_lanes(U v) {
   return v;
 }
 
+// Where a lane lies in an arithmetic's vectors, which changes no bit. It is its own inverse.
+template <class Dot>
+constexpr int place_of(int lane) {
+  if constexpr (requires { Dot::place_of(lane); }) return Dot::place_of(lane);
+  return lane;
+}
+
+// Moves every lane to its place, or back.
+template <class Dot, class V>
+LEYDEN_INLINE V swap_places(V v) {
+  return [&]<size_t... Lane>(std::index_sequence<Lane...>) __attribute__((always_inline)) {
+    return __builtin_shufflevector(v, v, place_of<Dot>(Lane)...);
+  }(std::make_index_sequence<kLanes>());
+}
+
 // `add` reads its inputs through one of these: x(t, v) is vector v of token t's unit.
 template <class Dot>
 struct WholeUnit {
@@ -45,9 +60,29 @@ struct OneLane {
   LEYDEN_INLINE U operator()(int t, int v) const { return from_lanes<Dot>(U{} + load_word(address(t, v))); }
 };
 
+template <int R, int T, class Body>
+LEYDEN_INLINE void for_tile(const Body& body) {
+  LEYDEN_UNROLL for (int r = 0; r < R; ++r)
+    LEYDEN_UNROLL for (int t = 0; t < T; ++t) body(r, t);
+}
+
 // In a register if several instructions use it. Otherwise the one may as well read it from memory.
 template <int Users, class V>
 LEYDEN_INLINE V shared_by(V value) { return Users > 1 ? pinned(value) : value; }
+
+// `dot_bytes` for one token of a tile; dot(sums, r) is that of row r. Where it is two instructions, the rows' products
+// come before their additions: AMD's cores then keep their multipliers busier.
+template <int R, int T>
+LEYDEN_INLINE void add_dots(U (&sums)[R][T], int t, const auto& dot) {
+  if constexpr (kWideSums) {
+    LEYDEN_UNROLL for (int r = 0; r < R; ++r) sums[r][t] = pinned(dot(sums[r][t], r));
+  } else {
+    using Halves = uint16_t __attribute__((vector_size(sizeof(U))));
+    U products[R];
+    LEYDEN_UNROLL for (int r = 0; r < R; ++r) products[r] = pinned(dot(U{}, r));
+    LEYDEN_UNROLL for (int r = 0; r < R; ++r) sums[r][t] = pinned((U)((Halves)sums[r][t] + (Halves)products[r]));
+  }
+}
 
 template <class Dot>
 constexpr int64_t run_steps(int64_t steps) { return ceil_div(steps, ceil_div(steps, Dot::kRunSteps)); }
@@ -179,6 +214,7 @@ struct ByteUnits {
   static constexpr int kUnits = 1, kColumns = 16 * kLanes, kRunSteps = kByteRunSteps, kSlabColumns = kLongestSlab;
   static constexpr Tiling kTiling = kByteTiling;
   static constexpr int first_column(int lane) { return 16 * lane; }
+  static constexpr int place_of(int lane) { return place_of_block(lane); }
   using Sums = F;
 
   // Byte b of vector v is the block's column (v / 2) * 8 + 2 * b + v % 2, as the nibbles fall.
@@ -209,11 +245,11 @@ struct ByteUnits {
       U bytes = {};
       LEYDEN_UNROLL for (int b = 0; b < 4; ++b)
         bytes |= ((U)mul_add(columns[v / 2 * 8 + 2 * b + v % 2], factor, splat(kRounder)) & 0xFF) << 8 * b;
-      signs |= unit.bytes[v] = bytes;
-      offset = dot_bytes(offset, U{} + 0x0C0C0C0C, (U)-(Octets)bytes);
+      signs |= unit.bytes[v] = swap_places<ByteUnits>(bytes);
+      offset = dot_bytes(offset, U{} + 0x0C0C0C0C, (U)-(Octets)unit.bytes[v]);
     }
     unit.offset = offset;
-    unit.scale = peak / 127.f + poison;
+    unit.scale = swap_places<ByteUnits>(peak / 127.f + poison);
   }
   // In place of the runs' scales, it notes whether any input is negative.
   static void encode(const float* x, int64_t width, X* out, float* negative) {
@@ -238,11 +274,13 @@ struct ByteDot : ByteUnits {
       LEYDEN_UNROLL for (int r = 0; r < R; ++r) row[r] = pinned(w[r].bytes[v]);
       LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
         const U input = shared_by<R>(x(t, v));
-        const U start = v || Positive ? U{} + kStart : shared_by<R>(x(t, kOffset));
-        LEYDEN_UNROLL for (int r = 0; r < R; ++r) {
-          const U so_far = v ? dots[r][t] : start;
-          dots[r][t] = pinned(Positive ? dot_bytes(so_far, input, row[r]) : dot_bytes(so_far, row[r], input));
+        if (v == 0) {
+          const U start = Positive ? U{} + kStart : shared_by<R>(x(t, kOffset));
+          LEYDEN_UNROLL for (int r = 0; r < R; ++r) dots[r][t] = start;
         }
+        add_dots(dots, t, [&](U so_far, int r) {
+          return Positive ? dot_bytes(so_far, input, row[r]) : dot_bytes(so_far, row[r], input);
+        });
       }
     }
     // Either way, each becomes the exact product of its sum and its block's scale, rounded once.

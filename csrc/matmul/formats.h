@@ -122,8 +122,8 @@ struct NVFP4 {
     U halves[2], scale;
   };
   static LEYDEN_INLINE void gather(const uint8_t* data, const uint8_t* scales, Packed* packed) {
-    load_dealt(data, packed->halves[0], packed->halves[1]);
-    packed->scale = load_u8(scales);
+    load_blocks(data, packed->halves[0], packed->halves[1]);
+    packed->scale = load_block_scales(scales);
   }
   // Vector `from` of Packed becomes this many of W, which follow those of the vector before. `expand` gives the v-th.
   static constexpr int expands_to(int from) { return from < 2 ? 2 : 1; }

@@ -1,6 +1,7 @@
 // Matrix products. Work is split over output rows, never over a sum.
 #pragma once
 
+#include "matmul/flipping.h"
 #include "matmul/formats.h"
 #include "matmul/panels.h"
 #include "matmul/streams.h"
@@ -67,7 +68,8 @@ Bands bands_of(const Matrix& m, int64_t tokens, int64_t sets, int64_t threads) {
   using Dot = typename Fmt::Dot;
   if (!needs_a_panel<Dot>(tokens)) return {m.rows, kStreams, kStreamBytes / m.row_bytes(), sets, threads};
   const int64_t units = slab_steps<Dot>(ceil_div(m.columns, Dot::kColumns)) * Dot::kUnits;
-  return {m.rows, Panel<Dot>::kTileRows, kPanelBytes / (units * int64_t{sizeof(typename Dot::W)}), sets, threads};
+  const int64_t unit_bytes = kCanFlip<Dot> && tokens >= kLeastFlippingTokens ? sizeof(FlippingDot::W) : sizeof(typename Dot::W);
+  return {m.rows, Panel<Dot>::kTileRows, kPanelBytes / (units * unit_bytes), sets, threads};
 }
 
 template <class Fmt>
@@ -120,6 +122,8 @@ void multiply_rows(const Matrix& m, int64_t first, int64_t end, const Token* tok
     if constexpr (std::is_same_v<Fmt, NVFP4> && !kWideSums)
       if (std::none_of(tokens, tokens + count, [](const Token& token) { return *token.scales != 0; }))
         return multiply_panels<ByteDot<true>>(band, last, fill_panel<SignedNVFP4>, tokens, count);
+    if constexpr (kCanFlip<Dot>)
+      if (count >= kLeastFlippingTokens) return multiply_panels<FlippingDot>(band, last, fill_panel<Flipping<Fmt>>, tokens, count);
     return multiply_panels<Dot, Fold<Dot>>(band, last, fill_panel<Fmt>, tokens, count);
   }
 

@@ -25,7 +25,7 @@ void order_by_lane(const uint8_t* from, int64_t vectors, uint8_t* to) {
       v[i] = to_lanes<Dot>((U)load(from + std::min(first + i, vectors - 1) * sizeof(U)));
     transpose(v);
     LEYDEN_UNROLL for (int turn = 0; turn < kLanes; ++turn)
-      store(reinterpret_cast<float*>(to) + turn * vectors + first, vectors - first, (F)v[lane_at(turn)]);
+      store(reinterpret_cast<float*>(to) + turn * vectors + first, vectors - first, (F)v[place_of<Dot>(lane_at(turn))]);
   }
 }
 
@@ -35,7 +35,7 @@ void order_by_vector(const uint8_t* from, int64_t vectors, uint8_t* to) {
   for (int64_t first = 0; first < vectors; first += kLanes) {
     U v[kLanes];
     LEYDEN_UNROLL for (int turn = 0; turn < kLanes; ++turn)
-      v[lane_at(turn)] = (U)load(reinterpret_cast<const float*>(from) + turn * vectors + first, vectors - first);
+      v[place_of<Dot>(lane_at(turn))] = (U)load(reinterpret_cast<const float*>(from) + turn * vectors + first, vectors - first);
     transpose(v);
     LEYDEN_UNROLL for (int i = 0; i < kLanes; ++i)
       if (first + i < vectors) store(reinterpret_cast<float*>(to) + (first + i) * kLanes, (F)from_lanes<Dot>(v[i]));
@@ -67,12 +67,6 @@ struct Panel {
   int64_t turn_units() const { return (to - from) * Dot::kUnits * kVectors; }
 };
 
-template <int R, int T, class Body>
-LEYDEN_INLINE void for_tile(const Body& body) {
-  LEYDEN_UNROLL for (int r = 0; r < R; ++r)
-    LEYDEN_UNROLL for (int t = 0; t < T; ++t) body(r, t);
-}
-
 // How a tile folds a panel's units: as its arithmetic does, or else as in paired.h.
 template <class Dot>
 struct Plain {
@@ -83,7 +77,7 @@ struct Plain {
 // Inlined into the loops around it, this is several per cent slower.
 template <class Dot, class Fold, int T>
 __attribute__((noinline)) void multiply_tile(const Band& band, Panel<Dot>& panel, int64_t tile, const Token* tokens,
-                                             const Token* upcoming) {
+                                             std::span<const Token> upcoming) {
   constexpr int R = Panel<Dot>::kVectors, kFolded = round_up(T, Fold::kTokensTogether);
   constexpr int64_t kStepBytes = Dot::kUnits * kVectorsIn<typename Dot::X> * sizeof(uint32_t);  // of one lane
   const typename Dot::W* weights = panel.units + tile * kLanes * panel.turn_units();
@@ -91,13 +85,15 @@ __attribute__((noinline)) void multiply_tile(const Band& band, Panel<Dot>& panel
   const uint8_t* x[kFolded];
   LEYDEN_UNROLL for (int t = 0; t < kFolded; ++t) x[t] = tokens[std::min(t, T - 1)].x;
 
+  LEYDEN_UNROLL for (int t = 0; t < T; ++t)
+    LEYDEN_UNROLL for (int at = 0; at < R * kLanes; at += 16) prefetch(tokens[t].y + band.first + tile * R * kLanes, 4 * at);
+
   F partial[kLaneBits + 1][R][T];  // at each level of the tree, the sum that waits for its partner
   for (int turn = 0; turn < kLanes; ++turn, weights += panel.turn_units()) {
     for (auto& next : panel.next) next.advance();
     const int64_t first_step = turn * band.steps + panel.from, steps = panel.lane_steps[turn];
-    if (upcoming)
-      for (int64_t at = first_step * kStepBytes; at < (first_step + steps) * kStepBytes; at += 64)
-        LEYDEN_UNROLL for (int t = 0; t < T; ++t) prefetch<kSecondLevel>(upcoming[t].x, at);
+    for (const Token& token : upcoming)
+      for (int64_t at = first_step * kStepBytes; at < (first_step + steps) * kStepBytes; at += 64) prefetch<kSecondLevel>(token.x, at);
 
     F totals[R][T];
     auto& between_runs = partial[kLaneBits];
@@ -168,7 +164,7 @@ void fill_panel(const Band& band, const Band& last, const Panel<typename Fmt::Do
             v[lane] = to_lanes<Dot>((U)load(reinterpret_cast<const uint8_t*>(&packed[lane][u]) + from * sizeof(U)));
           transpose(v);
           LEYDEN_UNROLL for (int turn = 0; turn < kLanes; ++turn) {
-            const U bits = from_lanes<Dot>(v[lane_at(turn)]);
+            const U bits = from_lanes<Dot>(v[place_of<Dot>(lane_at(turn))]);
             for (int to = 0; to < Stages::expands_to(from); ++to)
               store(reinterpret_cast<float*>(out + turn * turn_bytes) + to * kLanes, (F)Stages::expand(from, to, bits));
           }
@@ -215,7 +211,7 @@ void multiply_panels(const Band& band, const Band& last, FillPanel<Dot> fill, co
       const Token* upcoming = tokens + std::min(end, count - kTokens);
       for (int64_t tile = 0; tile < tiles; ++tile)
         with_constant<kTokens, (kTokens + 1) / 2>(end - first, [&]<int T>() {
-          multiply_tile<Dot, Fold, T>(band, panel, tile, tokens + first, tile == 0 ? upcoming : nullptr);
+          multiply_tile<Dot, Fold, T>(band, panel, tile, tokens + first, {upcoming + kTokens * tile / tiles, upcoming + kTokens * (tile + 1) / tiles});
         });
     }
   }

@@ -24,7 +24,7 @@ void stream_rows(const Band& band, int64_t begin, int64_t end, const Token* toke
         for (const int64_t stop = std::min(band.steps, step + each); step < stop; ++step)
           LEYDEN_UNROLL for (int r = 0; r < R; ++r) {
             typename Dot::W w[Dot::kUnits];
-            rows[r].fetch_ahead(step, 2048 / R);
+            rows[r].fetch_ahead(step, kStreamPrefetchBytes / R);
             rows[r].decode(step, w);
             LEYDEN_UNROLL for (int u = 0; u < Dot::kUnits; ++u)
               Dot::add(w + u, WholeUnit<Dot>{x, step * Dot::kUnits + u}, sums[r]);
@@ -34,7 +34,7 @@ void stream_rows(const Band& band, int64_t begin, int64_t end, const Token* toke
       }
       LEYDEN_UNROLL for (int r = 0; r < R; ++r)
         LEYDEN_UNROLL for (int t = 0; t < T; ++t)
-          tokens[t].put(band.first + row + r * gap, from == 0, sum_lanes(totals[r][t]) * band.factor<Fmt>(row + r * gap));
+          tokens[t].put(band.first + row + r * gap, from == 0, sum_lanes(swap_places<Dot>(totals[r][t])) * band.factor<Fmt>(row + r * gap));
     }
   }
 }

@@ -21,7 +21,6 @@ LEYDEN_INLINE float sum_lanes(F v) {
 LEYDEN_INLINE F load_f16(const uint16_t* p) { return (F)_mm256_cvtph_ps(load_128(p)); }
 
 LEYDEN_INLINE __m128i load_64(const void* p) { return _mm_loadu_si64(p); }
-LEYDEN_INLINE U load_u8(const uint8_t* p) { return (U)_mm256_cvtepu8_epi32(load_64(p)); }
 LEYDEN_INLINE F load_i8(const int8_t* p) { return (F)_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(load_64(p))); }
 
 LEYDEN_INLINE __m256i look_up(__m128i table, U index) {
@@ -44,6 +43,22 @@ LEYDEN_INLINE void load_dealt(const uint8_t* p, U& even, U& odd) {
   odd = (U)_mm256_shuffle_ps(a, b, 0xDD);
 }
 
+// Words move cheaply only within each half of a vector, so the blocks stay in the order in which that deals them.
+constexpr int place_of_block(int block) { return (block & 1) | (block & 2) << 1 | (block & 4) >> 1; }
+
+LEYDEN_INLINE void load_blocks(const uint8_t* p, U& first, U& second) {
+  __m256 a = (__m256)_mm256_loadu_si256(reinterpret_cast<const __m256i*>(p));
+  asm("" : LEYDEN_VECTOR_REGISTER(a));  // or it is read twice
+  const auto b = (__m256)_mm256_loadu_si256(reinterpret_cast<const __m256i*>(p + 32));
+  first = (U)_mm256_shuffle_ps(a, b, 0x88);
+  second = (U)_mm256_shuffle_ps(a, b, 0xDD);
+}
+
+LEYDEN_INLINE U load_block_scales(const uint8_t* p) {
+  constexpr uint32_t kThreeZeros = 0x80808000;
+  return (U)_mm256_shuffle_epi8(_mm256_broadcastq_epi64(load_64(p)), (__m256i)(U{0, 1, 4, 5, 2, 3, 6, 7} | kThreeZeros));
+}
+
 LEYDEN_INLINE U look_up_e2m1(U codes) { return (U)look_up(_mm_setr_epi8(LEYDEN_E2M1_TABLE), codes); }
 
 LEYDEN_INLINE U as_weight(U v) {
@@ -60,7 +75,10 @@ LEYDEN_INLINE U shorts_from_lanes(U v) { return v; }
 
 LEYDEN_INLINE U load_groups(const uint8_t* p, const int* at) {
   if (at[0] == at[1]) return (U)_mm256_broadcastsi128_si256(load_128(p + at[0]));
-  return (U)_mm256_inserti128_si256(_mm256_castsi128_si256(load_128(p + at[0])), load_128(p + at[1]), 1);
+  // AMD's cores blend four times as fast as they insert. The empty statement keeps the compiler from making it an insertion.
+  __m256i upper = _mm256_broadcastsi128_si256(load_128(p + at[1]));
+  asm("" : LEYDEN_VECTOR_REGISTER(upper));
+  return (U)_mm256_blend_epi32(_mm256_castsi128_si256(load_128(p + at[0])), upper, 0xF0);
 }
 
 LEYDEN_INLINE U to_bit_4(U v, U from) { return v >> from << 4; }

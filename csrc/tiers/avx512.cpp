@@ -28,7 +28,6 @@ LEYDEN_INLINE float sum_lanes(F v) {
 LEYDEN_INLINE F load_f16(const uint16_t* p) { return (F)_mm512_cvtph_ps(load_256(p)); }
 
 LEYDEN_INLINE __m128i load_128(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
-LEYDEN_INLINE U load_u8(const uint8_t* p) { return (U)_mm512_cvtepu8_epi32(load_128(p)); }
 LEYDEN_INLINE F load_i8(const int8_t* p) { return __builtin_convertvector((I)_mm512_cvtepi8_epi32(load_128(p)), F); }
 
 LEYDEN_INLINE __m512i look_up(__m128i table, U index) {
@@ -51,6 +50,10 @@ LEYDEN_INLINE void load_dealt(const uint8_t* p, U& even, U& odd) {
   even = (U)_mm512_permutex2var_epi32(a, (__m512i)index, b);
   odd = (U)_mm512_permutex2var_epi32(a, (__m512i)(index + 1), b);
 }
+
+constexpr int place_of_block(int block) { return block; }
+LEYDEN_INLINE void load_blocks(const uint8_t* p, U& first, U& second) { load_dealt(p, first, second); }
+LEYDEN_INLINE U load_block_scales(const uint8_t* p) { return (U)_mm512_cvtepu8_epi32(load_128(p)); }
 
 LEYDEN_INLINE U look_up_e2m1(U codes) { return (U)look_up(_mm_setr_epi8(LEYDEN_E2M1_TABLE), codes); }
 

@@ -31,8 +31,6 @@ LEYDEN_INLINE uint8x8_t load_four(const void* p) {
   return vcreate_u8(bytes);
 }
 
-LEYDEN_INLINE U load_u8(const uint8_t* p) { return (U)vmovl_u16(vget_low_u16(vmovl_u8(load_four(p)))); }
-
 LEYDEN_INLINE F load_i8(const int8_t* p) {
   return (F)vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)load_four(p)))));
 }
@@ -51,6 +49,10 @@ LEYDEN_INLINE void load_dealt(const uint8_t* p, U& even, U& odd) {
   even = (U)vuzp1q_u32(a, b);
   odd = (U)vuzp2q_u32(a, b);
 }
+
+constexpr int place_of_block(int block) { return block; }
+LEYDEN_INLINE void load_blocks(const uint8_t* p, U& first, U& second) { load_dealt(p, first, second); }
+LEYDEN_INLINE U load_block_scales(const uint8_t* p) { return (U)vmovl_u16(vget_low_u16(vmovl_u8(load_four(p)))); }
 
 LEYDEN_INLINE U look_up_e2m1(U codes) { return (U)vqtbl1q_u8(uint8x16_t{LEYDEN_E2M1_TABLE}, (uint8x16_t)codes); }
 

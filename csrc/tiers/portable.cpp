@@ -31,8 +31,6 @@ LEYDEN_INLINE F from_f16(U h) {
 
 LEYDEN_INLINE F load_f16(const uint16_t* p) { return from_f16(U{p[0], p[1], p[2], p[3]}); }
 
-LEYDEN_INLINE U load_u8(const uint8_t* p) { return U{p[0], p[1], p[2], p[3]}; }
-
 LEYDEN_INLINE F load_i8(const int8_t* p) { return __builtin_convertvector((I{p[0], p[1], p[2], p[3]}), F); }
 
 // E4M3 numbers times 64 as 16-bit integers, to within one. The two results take groups of 8 in turn.
@@ -55,6 +53,11 @@ LEYDEN_INLINE void load_dealt(const uint8_t* p, U& even, U& odd) {
   even = U{w[0], w[2], w[4], w[6]};
   odd = U{w[1], w[3], w[5], w[7]};
 }
+
+// kLanes blocks of NVFP4: the two words of each, and its byte of scale. A block gets the lane that place_of_block gives.
+constexpr int place_of_block(int block) { return block; }
+LEYDEN_INLINE void load_blocks(const uint8_t* p, U& first, U& second) { load_dealt(p, first, second); }
+LEYDEN_INLINE U load_block_scales(const uint8_t* p) { return U{p[0], p[1], p[2], p[3]}; }
 
 // For each byte that holds an E2M1 code: twice its value, plus 12.
 LEYDEN_INLINE U look_up_e2m1(U codes) {

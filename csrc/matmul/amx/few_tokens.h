@@ -93,7 +93,7 @@ void stream_strips(const Matrix& m, int64_t first, int64_t end, const ScaledToke
         if (r * kLanes % 64 == 0) prefetch<kSecondLevel>(scales_ahead, r * kLanes);
         U halves[2];
         load_dealt(data, halves[0], halves[1]);
-        const F scale = (F)(load_u8(scales) << 20);
+        const F scale = (F)(load_block_scales(scales) << 20);
         LEYDEN_UNROLL for (int t = 0; t < T; ++t) blocks[t][r] = sum_blocks(halves, scale, x[t]);
         ahead += each;
         data += row_bytes;
