@@ -21,7 +21,7 @@ from leyden.lab.workloads import Depth, Sweep
 
 PROMPT_TOKENS, REPLY_TOKENS, STREAMS, STREAM_TOKENS = 1024, 256, 16, 32
 PREFILL_TARGET, DECODE_TARGET, LEAST_BANDWIDTH_SHARE = (6, 1.5, 0.85) if HAS_AVX512 else (3, 1.8, 0.8)
-STREAMS_TARGET, MOST_OUTSIDE_SHARE, MOST_PRIVATE_GIB = 2.4, 0.03, 3
+STREAMS_TARGET, MOST_OUTSIDE_SHARE, MOST_PRIVATE_GIB, MOST_START_S = 2.4, 0.03, 3, 4
 # What one token costs on Lightning NVFP4: (GB read in decode, GMAC in a prompt).
 _COSTS = {"slice": (0.585, 0.499), "full": (2.44, 2.88)}
 COLD = {"api": "completions", "warmup": 0}  # nothing warms a server up but its first token
@@ -80,7 +80,10 @@ def lightning(materials: Materials, threads: int, size: str, rounds: int) -> boo
     fast = median(shares) >= 100 * LEAST_BANDWIDTH_SHARE
     lean = median(outside) < 100 * MOST_OUTSIDE_SHARE
     small = private[0] <= MOST_PRIVATE_GIB
+    start_s = [run.cold_start_s for run in starts[0]]
+    quick = median(start_s) < MOST_START_S
     for name, own_figure, peer_figure, goal, met in (
+        ("Our start alone, s", spread(start_s), "", f"under {MOST_START_S}", quick),
         ("Decode, % of read bandwidth", spread(shares), "", f"{LEAST_BANDWIDTH_SHARE:.0%}", fast),
         ("Python, sampling and HTTP, % of decode", spread(outside), "", f"under {MOST_OUTSIDE_SHARE:.0%}", lean),
         ("GiB besides mapped files", f"{private[0]:.2f}", f"{private[1]:.2f}", f"at most {MOST_PRIVATE_GIB}", small),

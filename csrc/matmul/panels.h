@@ -77,7 +77,7 @@ struct Plain {
 // Inlined into the loops around it, this is several per cent slower.
 template <class Dot, class Fold, int T>
 __attribute__((noinline)) void multiply_tile(const Band& band, Panel<Dot>& panel, int64_t tile, const Token* tokens,
-                                             std::span<const Token> upcoming) {
+                                             const Token* upcoming) {
   constexpr int R = Panel<Dot>::kVectors, kFolded = round_up(T, Fold::kTokensTogether);
   constexpr int64_t kStepBytes = Dot::kUnits * kVectorsIn<typename Dot::X> * sizeof(uint32_t);  // of one lane
   const typename Dot::W* weights = panel.units + tile * kLanes * panel.turn_units();
@@ -85,15 +85,13 @@ __attribute__((noinline)) void multiply_tile(const Band& band, Panel<Dot>& panel
   const uint8_t* x[kFolded];
   LEYDEN_UNROLL for (int t = 0; t < kFolded; ++t) x[t] = tokens[std::min(t, T - 1)].x;
 
-  LEYDEN_UNROLL for (int t = 0; t < T; ++t)
-    LEYDEN_UNROLL for (int at = 0; at < R * kLanes; at += 16) prefetch(tokens[t].y + band.first + tile * R * kLanes, 4 * at);
-
   F partial[kLaneBits + 1][R][T];  // at each level of the tree, the sum that waits for its partner
   for (int turn = 0; turn < kLanes; ++turn, weights += panel.turn_units()) {
     for (auto& next : panel.next) next.advance();
     const int64_t first_step = turn * band.steps + panel.from, steps = panel.lane_steps[turn];
-    for (const Token& token : upcoming)
-      for (int64_t at = first_step * kStepBytes; at < (first_step + steps) * kStepBytes; at += 64) prefetch<kSecondLevel>(token.x, at);
+    if (upcoming)
+      for (int64_t at = first_step * kStepBytes; at < (first_step + steps) * kStepBytes; at += 64)
+        LEYDEN_UNROLL for (int t = 0; t < T; ++t) prefetch<kSecondLevel>(upcoming[t].x, at);
 
     F totals[R][T];
     auto& between_runs = partial[kLaneBits];
@@ -211,7 +209,7 @@ void multiply_panels(const Band& band, const Band& last, FillPanel<Dot> fill, co
       const Token* upcoming = tokens + std::min(end, count - kTokens);
       for (int64_t tile = 0; tile < tiles; ++tile)
         with_constant<kTokens, (kTokens + 1) / 2>(end - first, [&]<int T>() {
-          multiply_tile<Dot, Fold, T>(band, panel, tile, tokens + first, {upcoming + kTokens * tile / tiles, upcoming + kTokens * (tile + 1) / tiles});
+          multiply_tile<Dot, Fold, T>(band, panel, tile, tokens + first, tile == 0 ? upcoming : nullptr);
         });
     }
   }

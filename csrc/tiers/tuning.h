@@ -25,16 +25,19 @@ constexpr Tiling kShortTiling = for_this_tier({4, 6, 8, 12}, {2, kWideSums ? 6 :
 constexpr Tiling kByteTiling = for_this_tier({2, 6, 8, 16}, {2, 3, 6, 16});
 constexpr Tiling kBlockTiling = for_this_tier({3, 4, 6, 12}, {2, 4, 6, 12});
 
+// The weights in a task, enough to hide the start of its streams; and how far they are fetched ahead, all together.
+constexpr int64_t kStreamBytes = kLanes == 8 ? 512 << 10 : 256 << 10;
+constexpr int kStreamPrefetchBytes = kLanes == 8 ? 4096 : 2048;
+
 constexpr int kStreams = 4;                  // rows read side by side, to keep enough reads in flight
-constexpr int64_t kStreamBytes = 512 << 10;  // of weights in a task, enough to hide the start of its streams
-constexpr int kStreamPrefetchBytes = 4096;   // ahead of all those streams together
 constexpr int kNearPrefetchBytes = 512;      // ahead of a stream of blocks, into the first-level cache
 constexpr int kFarPrefetchBytes = 3072;      // and into the second
 constexpr int64_t kPanelBytes = 256 << 10;   // stays in a core's second-level cache
 constexpr int64_t kLeastPanelTokens = 96;    // in a task, where a matrix has too few rows to give each thread some
-constexpr int64_t kLeastFlippingTokens = 48;  // that repay a panel of twice the size (flipping.h)
 constexpr int64_t kTasksPerThread = 4;       // at least, so that a slow core holds up little
 constexpr int64_t kEvenTasksPerThread = 16;  // with fewer, every thread is given as many as the next
+
+constexpr int64_t kLeastFlippingTokens = 48;  // that repay a panel of twice the size (matmul/flipping.h)
 
 // Matrix products on AMX tiles.
 constexpr int64_t kTileInputBytes = 750 << 10;  // of a task, which stay in a core's second-level cache
