@@ -38,7 +38,7 @@ Encoded encode_rows(Pool& pool, In x, bool by_lane) {
   for_rows(pool, x.count, x.width, [&](int64_t row) {
     uint8_t* units = by_lane ? reordering_memory.get<uint8_t>(bytes) : out[row];
     Dot::encode(x[row], x.width, reinterpret_cast<X*>(units), reinterpret_cast<float*>(out[row] + bytes));
-    if (by_lane) order_by_lane<Dot>(units, bytes / sizeof(U), out[row]);
+    if (by_lane) order_slabs<Dot>(order_by_lane<Dot>, units, steps, out[row]);
   });
   return {out, by_lane};
 }
@@ -132,7 +132,7 @@ void multiply_rows(const Matrix& m, int64_t first, int64_t end, const Token* tok
     const int64_t token_bytes = steps * Dot::kUnits * sizeof(typename Dot::X);
     uint8_t* units = reordering_memory.get<uint8_t>(count * token_bytes);
     for (int64_t t = 0; t < count; ++t, units += token_bytes) {
-      order_by_vector<Dot>(tokens[t].x, token_bytes / sizeof(U), units);
+      order_slabs<Dot>(order_by_vector<Dot>, tokens[t].x, steps, units);
       reordered[t] = {units, tokens[t].scales, tokens[t].y};
     }
     tokens = reordered;

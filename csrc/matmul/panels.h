@@ -16,7 +16,7 @@ constexpr int lane_at(int turn) {
   return kSumsNeighboursFirst ? turn : reversed;
 }
 
-// A token's inputs, from [vector][lane] to [turn][vector], so that a tile reads them in order.
+// A slab of a token's inputs, from [vector][lane] to [turn][vector], so that a tile reads them in order.
 template <class Dot>
 void order_by_lane(const uint8_t* from, int64_t vectors, uint8_t* to) {
   for (int64_t first = 0; first < vectors; first += kLanes) {
@@ -39,6 +39,17 @@ void order_by_vector(const uint8_t* from, int64_t vectors, uint8_t* to) {
     transpose(v);
     LEYDEN_UNROLL for (int i = 0; i < kLanes; ++i)
       if (first + i < vectors) store(reinterpret_cast<float*>(to) + (first + i) * kLanes, (F)from_lanes<Dot>(v[i]));
+  }
+}
+
+// One of those two, for each slab of a token's inputs.
+template <class Dot>
+void order_slabs(auto order, const uint8_t* from, int64_t steps, uint8_t* to) {
+  constexpr int64_t kStepVectors = Dot::kUnits * kVectorsIn<typename Dot::X>;
+  const int64_t slab = slab_steps<Dot>(steps);
+  for (int64_t step = 0; step < steps; step += slab) {
+    const int64_t at = step * kStepVectors * sizeof(U);
+    order(from + at, std::min(slab, steps - step) * kStepVectors, to + at);
   }
 }
 
@@ -88,8 +99,8 @@ __attribute__((noinline)) void multiply_tile(const Band& band, Panel<Dot>& panel
   F partial[kLaneBits + 1][R][T];  // at each level of the tree, the sum that waits for its partner
   for (int turn = 0; turn < kLanes; ++turn, weights += panel.turn_units()) {
     for (auto& next : panel.next) next.advance();
-    const int64_t first_step = turn * band.steps + panel.from, steps = panel.lane_steps[turn];
-    if (upcoming)
+    const int64_t first_step = kLanes * panel.from + turn * (panel.to - panel.from), steps = panel.lane_steps[turn];
+    if (kPrefetchesInputs && upcoming)
       for (int64_t at = first_step * kStepBytes; at < (first_step + steps) * kStepBytes; at += 64)
         LEYDEN_UNROLL for (int t = 0; t < T; ++t) prefetch<kSecondLevel>(upcoming[t].x, at);
 

@@ -37,6 +37,8 @@ constexpr int64_t kLeastPanelTokens = 96;    // in a task, where a matrix has to
 constexpr int64_t kTasksPerThread = 4;       // at least, so that a slow core holds up little
 constexpr int64_t kEvenTasksPerThread = 16;  // with fewer, every thread is given as many as the next
 
+// Whether a tile fetches the next one's inputs. With 8 lanes the hardware keeps up, and doing so costs 3%.
+constexpr bool kPrefetchesInputs = kLanes != 8;
 constexpr int64_t kLeastFlippingTokens = 48;  // that repay a panel of twice the size (matmul/flipping.h)
 
 // Matrix products on AMX tiles.

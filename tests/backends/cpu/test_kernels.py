@@ -128,7 +128,7 @@ def test_linear(ops, rng, form, rows, columns):
         assert_array_equal(alone.linear(x[2 : 2 + count], matrix), whole[2 : 2 + count])
 
 
-@pytest.mark.parametrize("form", [*FORMATS, "FP8_BLOCKS", "Q4_0", "Q6_K"])
+@pytest.mark.parametrize("form", [*FORMATS, "FP8_BLOCKS", "Q4_0", "Q6_K", "Q8_0", "IQ4_XS"])
 def test_panels_of_several_tiles_with_their_tokens_shared_out_give_the_bits_of_streams(ops, rng, form):
     w = weight(rng, form, 133, 288)
     x = normal(rng, 197, w.decode().shape[1])
@@ -176,8 +176,19 @@ def test_the_largest_codes_and_inputs_do_not_overflow(ops, rng, form):
     for at in BLOCK_FORMATS[form]:
         blocks[..., at : at + 2] = np.float16([1]).view("B")
     blocks[..., : {"MXFP4": 1, "GGUF_NVFP4": 4}.get(form, 0)] = 0x7E
-    x = np.float32([[127] * 256, [-127] * 256])
-    assert_allclose(ops.linear(x, ops.matrix(w)), REFERENCE.linear(x, w), rtol=1e-5)
+    for pairs in (1, 7, 25):  # streams, panels, and on AVX2 those that flip their inputs
+        x = np.float32([[127] * 256, [-127] * 256] * pairs)
+        assert_allclose(ops.linear(x, ops.matrix(w)), REFERENCE.linear(x, w), rtol=1e-5)
+
+
+@pytest.mark.parametrize("form", ["NVFP4", "FP8", "Q8_0"])
+def test_a_rarely_chosen_expert_reads_long_inputs_that_were_laid_out_for_a_popular_one(ops, rng, form):
+    ups = [weight(rng, form, 32, 9344) for _ in range(2)]
+    experts = ops.experts(ups, [weight(rng, form, 8, 32) for _ in ups])
+    x, chosen, shares = normal(rng, 52, 9344), np.zeros((52, 1), np.int32), np.ones((52, 1), np.float32)
+    chosen[:2] = 1
+    alone = [ops.moe(x[i : i + 1], experts, (chosen[i : i + 1], shares[i : i + 1])) for i in range(4)]
+    assert_array_equal(ops.moe(x, experts, (chosen, shares))[:4], np.concatenate(alone))
 
 
 @pytest.mark.parametrize("form", ["BF16", "FP8"])
