@@ -44,7 +44,7 @@ def _add_post(app: FastAPI, roster: Roster, intake: Intake, path: str) -> None:
     shape, handle = _POSTS[path]
 
     async def post(request: Request) -> Response:
-        def prepare(data: bytearray) -> Response:
+        def prepare(data: bytes) -> Response:
             fields = parse_body(data, shape, caller_of(request.scope))
             return handle(roster.get(fields.model), fields)
 

@@ -51,7 +51,7 @@ def _positive_or_no_limit(tokens: int) -> int:
 ReplyLimit: TypeAlias = Annotated[int, AfterValidator(_positive_or_no_limit)]
 
 
-def parse_body(data: bytearray, shape: type[Body], caller: Caller) -> Body:
+def parse_body(data: bytes, shape: type[Body], caller: Caller) -> Body:
     try:
         text = data.decode(json.detect_encoding(data))
         mended = _with_whole_characters(text)

@@ -93,7 +93,7 @@ def test_other_vendors_items_do_not_strand_a_response(shown):
 @given(st.lists(st.sampled_from(["\ud83d", "\ude42", "🙂", "\\", "\\ud83d", "u", '"', "é"])).map("".join))
 def test_only_halves_of_characters_change(text):
     whole = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    assert parse_body(bytearray(json.dumps({"prompt": text}).encode()), TokenizeFields, Caller()).prompt == whole
+    assert parse_body(json.dumps({"prompt": text}).encode(), TokenizeFields, Caller()).prompt == whole
 
 
 def test_a_chain_of_responses_is_the_history_sent_whole(api):

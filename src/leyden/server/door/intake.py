@@ -27,7 +27,9 @@ T = TypeVar("T")
 @dataclass(eq=False)
 class _Upload:
     deadline: asyncio.Timeout
-    data: bytearray = field(default_factory=bytearray)
+    # Buffers that grow side by side leave gaps in the heap, as large as themselves.
+    chunks: list[bytes] = field(default_factory=list)
+    size: int = 0
     heard: float = field(default_factory=time.monotonic)
     complete: bool = False
     refusal: Exception | None = None
@@ -46,7 +48,7 @@ class Intake:
         # A thread for each request, so that none waits behind those that wait for a grammar. Connections bound them.
         self._threads = anyio.CapacityLimiter(math.inf)
 
-    async def take(self, request: Request, prepare: Callable[[bytearray], T]) -> T:
+    async def take(self, request: Request, prepare: Callable[[bytes], T]) -> T:
         """Reads the body, and hands it to `prepare` in another thread."""
         if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
             raise _too_large()
@@ -57,9 +59,9 @@ class Intake:
                 await self._read(request, upload)
                 upload.complete = True
                 upload.deadline.reschedule(None)
-                return await anyio.to_thread.run_sync(
-                    prepare, upload.data, abandon_on_cancel=True, limiter=self._threads
-                )
+                body = b"".join(upload.chunks)
+                upload.chunks.clear()
+                return await anyio.to_thread.run_sync(prepare, body, abandon_on_cancel=True, limiter=self._threads)
         except TimeoutError:
             late = HTTPException(408, f"The request's body did not arrive within {BODY_SECONDS} seconds.")
             raise upload.refusal or late from None
@@ -74,10 +76,11 @@ class Intake:
         async for chunk in request.stream():
             if upload.refusal:
                 break
-            upload.data += chunk
+            upload.chunks.append(chunk)
+            upload.size += len(chunk)
             upload.heard = time.monotonic()
             self._held_bytes += len(chunk)
-            if len(upload.data) > MAX_BODY_BYTES:
+            if upload.size > MAX_BODY_BYTES:
                 raise _too_large()
             self._make_room(upload)
         if upload.refusal:
@@ -85,12 +88,12 @@ class Intake:
 
     def _make_room(self, growing: _Upload) -> None:
         """Stalled uploads go first, and then the largest."""
-        is_small = len(growing.data) <= _SMALL_BODY_BYTES
+        is_small = growing.size <= _SMALL_BODY_BYTES
         most = _ALL_BODIES_BYTES if is_small else _ALL_BODIES_BYTES - _KEPT_FOR_SMALL_BYTES
         stalled_before = time.monotonic() - _STALLED_SECONDS
         while self._held_bytes > most and not growing.refusal:
-            unfinished = (upload for upload in self._uploads if upload.data and not upload.complete)
-            dropped = max(unfinished, key=lambda one: (one.heard < stalled_before, len(one.data)), default=growing)
+            unfinished = (upload for upload in self._uploads if upload.size and not upload.complete)
+            dropped = max(unfinished, key=lambda one: (one.heard < stalled_before, one.size), default=growing)
             self._refuse(dropped, OverloadedError("Too many large requests are arriving at once."))
 
     def _refuse(self, upload: _Upload, refusal: Exception) -> None:
@@ -101,5 +104,6 @@ class Intake:
 
     def _forget(self, upload: _Upload) -> None:
         self._uploads.discard(upload)
-        self._held_bytes -= len(upload.data)
-        upload.data = bytearray()
+        self._held_bytes -= upload.size
+        upload.chunks.clear()
+        upload.size = 0

@@ -22,7 +22,7 @@ class Affinity:
         self._answered: LRUCache[str, str] = LRUCache(_REMEMBERED_RESPONSES)  # the worker, by the response's id
         self._lock = threading.Lock()
 
-    def ranked(self, headers: Mapping[str, str], body: bytearray) -> list[str]:
+    def ranked(self, headers: Mapping[str, str], body: bytes) -> list[str]:
         """Best first. By rendezvous hashing, so that a replica's loss moves only its own conversations."""
         fields = _fields(body)
         name = hashlib.sha256(json.dumps(_conversation_name(headers, fields)).encode()).digest()
@@ -38,7 +38,7 @@ class Affinity:
                 self._answered[found[1].decode()] = worker
 
 
-def _fields(body: bytearray) -> dict[str, Any]:
+def _fields(body: bytes) -> dict[str, Any]:
     """The worker says what is wrong with a body."""
     try:
         fields = json.loads(body)

@@ -67,7 +67,7 @@ class Router:
 
         @app.api_route("/{path:path}", methods=["GET", "POST"])
         async def forward(request: Request) -> Response:
-            def route(body: bytearray) -> Response:
+            def route(body: bytes) -> Response:
                 return _Forwarded(self, request, body, self._affinity.ranked(request.headers, body))
 
             return await self._intake.take(request, route)
@@ -92,7 +92,7 @@ class Router:
         for response in self._open:
             response.close()
 
-    async def relay(self, request: Request, body: bytearray, ranked: list[str], send: Send) -> None:
+    async def relay(self, request: Request, body: bytes, ranked: list[str], send: Send) -> None:
         worker, response = await self._first_answer(request, body, ranked)
         self._open.add(response)
         try:
@@ -104,7 +104,7 @@ class Router:
             response.close()  # which cancels the worker's request, unless it is over
 
     async def _first_answer(
-        self, request: Request, body: bytearray, ranked: list[str]
+        self, request: Request, body: bytes, ranked: list[str]
     ) -> tuple[str, aiohttp.ClientResponse]:
         """Nothing has reached the client until a worker answers, so the next can be asked if one does not."""
         headers = {name: request.headers[name] for name in _SENT_ON if name in request.headers}
@@ -159,7 +159,7 @@ def _error_event(fault: Fault, path: str) -> bytes:
 
 
 class _Forwarded(Response):
-    def __init__(self, router: Router, request: Request, body: bytearray, ranked: list[str]) -> None:
+    def __init__(self, router: Router, request: Request, body: bytes, ranked: list[str]) -> None:
         super().__init__()
         self._relay = partial(router.relay, request, body, ranked)
 
