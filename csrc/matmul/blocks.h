@@ -267,17 +267,34 @@ struct BlockDot : BlockInputs {
     return part == 0 ? first_sum : pinned(x(t, kSum)) - first_sum;
   }
 
-  // As `weighed`, for a tile whose dots lack their Zero.
+  // Whole lanes start from their Zero, and as in ByteUnits from the bits of kRounder.
+  template <int R, int T>
+  static LEYDEN_INLINE void start_wide(U (&dots)[R][T], int part, const auto& x) {
+    LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
+      U start = U{} + ByteUnits::kStart;
+      if constexpr (Zero != 0) start += sum_of_inputs(x, t, part) * Zero;
+      LEYDEN_UNROLL for (int r = 0; r < R; ++r) dots[r][t] = start;
+    }
+  }
+
+  // As `weighed`, for a tile. Narrow sums still lack their Zero.
   template <int R, int T>
   static LEYDEN_INLINE void add_weighed(U (&dots)[R][T], const auto* w, int part, const auto& x, F (&sums)[R][T]) {
-    if constexpr (Zero != 0)
-      LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
-        const U offset = pinned(sum_of_inputs(x, t, part) * Zero);
-        LEYDEN_UNROLL for (int r = 0; r < R; ++r) dots[r][t] = pinned(dots[r][t] + offset);
-      }
     F values[R][T];
-    for_tile<R, T>([&](int r, int t) { values[r][t] = pinned(to_float((I)dots[r][t])); });
-    for_tile<R, T>([&](int r, int t) { values[r][t] = pinned(values[r][t] * w[r].scales[part]); });
+    if constexpr (kWideSums) {
+      LEYDEN_UNROLL for (int r = 0; r < R; ++r) {
+        const F scale = pinned(w[r].scales[part]), start = scale * -kRounder;  // exact: no scale has over 19 bits
+        LEYDEN_UNROLL for (int t = 0; t < T; ++t) values[r][t] = pinned(mul_add((F)dots[r][t], scale, start));
+      }
+    } else {
+      if constexpr (Zero != 0)
+        LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
+          const U offset = pinned(sum_of_inputs(x, t, part) * Zero);
+          LEYDEN_UNROLL for (int r = 0; r < R; ++r) dots[r][t] = pinned(dots[r][t] + offset);
+        }
+      for_tile<R, T>([&](int r, int t) { values[r][t] = pinned(to_float((I)dots[r][t])); });
+      for_tile<R, T>([&](int r, int t) { values[r][t] = pinned(values[r][t] * w[r].scales[part]); });
+    }
     if constexpr (kFloors)
       LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
         const F sum = pinned(to_float((I)sum_of_inputs(x, t, part)));
@@ -294,6 +311,7 @@ struct BlockDot : BlockInputs {
   static LEYDEN_INLINE void add(const W* w, const auto& x, F (&sums)[R][T]) {
     LEYDEN_UNROLL for (int part = 0; part < kParts; ++part) {
       U dots[R][T] = {};
+      if constexpr (kWideSums) start_wide(dots, part, x);
       LEYDEN_UNROLL for (int v = part * kVectors; v < (part + 1) * kVectors; v += kDepth)
         if constexpr (kWideSums || Bits == 8) {
           add_codes<kDepth>(w, v, x, dots);

@@ -2,9 +2,6 @@
 //
 // A format decodes one step of a row from kBytes of data and kScales block scales. What it decodes is
 // the true weight divided by the row's `factor` and by the matrix's scale.
-//
-// A format may decode in two stages: `gather` brings each lane its bits, and `expand` works lane by lane. A panel is
-// transposed between the two, while it is small.
 #pragma once
 
 #include "matmul/block_formats.h"
@@ -118,36 +115,26 @@ struct NVFP4 {
   static constexpr int kBytes = 8 * kLanes, kScales = kLanes;
   static LEYDEN_INLINE float factor(const uint8_t*) { return 1.f / 128; }
 
-  struct Packed {
-    U halves[2], scale;
-  };
-  static LEYDEN_INLINE void gather(const uint8_t* data, const uint8_t* scales, Packed* packed) {
-    load_blocks(data, packed->halves[0], packed->halves[1]);
-    packed->scale = load_block_scales(scales);
-  }
-  // Vector `from` of Packed becomes this many of W, which follow those of the vector before. `expand` gives the v-th.
-  static constexpr int expands_to(int from) { return from < 2 ? 2 : 1; }
-  static LEYDEN_INLINE U expand(int from, int v, U bits) {
-    if (from < 2) return look_up_e2m1(bits >> (v * 4) & 0x0F0F0F0F);
-    const F rounded = mul_add((F)(bits << 20), splat(0x1p126f), splat(kRounder));
+  // A word of nibbles gives two vectors of W::bytes.
+  static LEYDEN_INLINE U bytes_of(U word, int nibble) { return look_up_e2m1(word >> 4 * nibble & 0x0F0F0F0F); }
+  // From a scale that has been moved to bit 20.
+  static LEYDEN_INLINE U scale_of(U moved) {
+    const F rounded = mul_add((F)moved, splat(0x1p126f), splat(kRounder));
     return kWideSums ? (U)(rounded - kRounder) : as_weight((U)rounded);
   }
 
   static LEYDEN_INLINE void decode(const uint8_t* data, const uint8_t* scales, Dot::W* w) {
-    Packed packed;
-    gather(data, scales, &packed);
-    LEYDEN_UNROLL for (int v = 0; v < 4; ++v) w->bytes[v] = expand(v / 2, v % 2, packed.halves[v / 2]);
-    w->scale = expand(2, 0, packed.scale);
+    U words[2];
+    load_blocks(data, words[0], words[1]);
+    LEYDEN_UNROLL for (int v = 0; v < 4; ++v) w->bytes[v] = bytes_of(words[v / 2], v % 2);
+    w->scale = scale_of(load_block_scales(scales) << 20);
   }
 };
 
 // Only for panels.
 struct SignedNVFP4 : NVFP4 {
   using Dot = ByteDot<true>;
-  static LEYDEN_INLINE U expand(int from, int v, U bits) {
-    const U expanded = NVFP4::expand(from, v, bits);
-    return from < 2 ? (U)((Octets)expanded - 12) : expanded;
-  }
+  static LEYDEN_INLINE U bytes_of(U word, int nibble) { return (U)((Octets)NVFP4::bytes_of(word, nibble) - 12); }
 };
 
 template <class Body>

@@ -1,10 +1,12 @@
 // Matrix products. Work is split over output rows, never over a sum.
 #pragma once
 
+#include "matmul/filling.h"
 #include "matmul/flipping.h"
 #include "matmul/formats.h"
 #include "matmul/panels.h"
 #include "matmul/streams.h"
+#include "matmul/winograd.h"
 
 // A matrix and the rows of the input and the output that it joins.
 struct Product {
@@ -32,12 +34,15 @@ Encoded encode_rows(Pool& pool, In x, bool by_lane) {
   using X = typename Dot::X;
   static thread_local Scratch memory;
   const int64_t steps = ceil_div(x.width, Dot::kColumns), bytes = steps * Dot::kUnits * sizeof(X);
+  const int64_t runs = ceil_div(steps, Dot::kRunSteps), notes_at = bytes + runs * sizeof(float);
+  const bool takes_notes = kCanUseWinograd<Dot> && by_lane && adds_while_it_multiplies();
   // An odd number of lines, so that a tile's tokens do not compete for the same sets of the cache.
-  const int64_t stride = (ceil_div(bytes + ceil_div(steps, Dot::kRunSteps) * sizeof(float), 64) | 1) * 64;
+  const int64_t stride = (ceil_div(notes_at + takes_notes * runs * sizeof(WinogradDot::Notes), 64) | 1) * 64;
   const Rows<uint8_t> out{memory.get<uint8_t>(x.count * stride), x.count, bytes, stride};
   for_rows(pool, x.count, x.width, [&](int64_t row) {
     uint8_t* units = by_lane ? reordering_memory.get<uint8_t>(bytes) : out[row];
     Dot::encode(x[row], x.width, reinterpret_cast<X*>(units), reinterpret_cast<float*>(out[row] + bytes));
+    if (takes_notes) WinogradDot::take_notes(units, steps, out[row] + notes_at);
     if (by_lane) order_slabs<Dot>(order_by_lane<Dot>, units, steps, out[row]);
   });
   return {out, by_lane};
@@ -62,14 +67,27 @@ class Bands {
   int64_t rows_, grain_, count_;
 };
 
+// Calls body<format, fold>() with the form in which a panel of that format is fastest here. All give the same bits.
+template <class Fmt, template <class> class Fold>
+auto with_panel_form(int64_t tokens, const auto& body) {
+  using Dot = typename Fmt::Dot;
+  if constexpr (kCanFlip<Dot>)
+    if (tokens >= kLeastFlippingTokens) return body.template operator()<Flipping<Fmt>, Plain<FlippingDot>>();
+  if constexpr (kCanUseWinograd<Dot>)
+    if (tokens >= kLeastWinogradTokens && adds_while_it_multiplies())
+      return body.template operator()<ForWinograd<Fmt>, Winograd>();
+  return body.template operator()<Fmt, Fold<Dot>>();
+}
+
 // One task takes a panel's worth of rows, or enough of a stream to hide its start.
 template <class Fmt>
 Bands bands_of(const Matrix& m, int64_t tokens, int64_t sets, int64_t threads) {
-  using Dot = typename Fmt::Dot;
-  if (!needs_a_panel<Dot>(tokens)) return {m.rows, kStreams, kStreamBytes / m.row_bytes(), sets, threads};
-  const int64_t units = slab_steps<Dot>(ceil_div(m.columns, Dot::kColumns)) * Dot::kUnits;
-  const int64_t unit_bytes = kCanFlip<Dot> && tokens >= kLeastFlippingTokens ? sizeof(FlippingDot::W) : sizeof(typename Dot::W);
-  return {m.rows, Panel<Dot>::kTileRows, kPanelBytes / (units * unit_bytes), sets, threads};
+  if (!needs_a_panel<typename Fmt::Dot>(tokens)) return {m.rows, kStreams, kStreamBytes / m.row_bytes(), sets, threads};
+  return with_panel_form<Fmt, Plain>(tokens, [&]<class Form, class>() {
+    using Dot = typename Form::Dot;
+    const int64_t row_bytes = slab_steps<Dot>(ceil_div(m.columns, Dot::kColumns)) * Dot::kUnits * sizeof(typename Dot::W);
+    return Bands(m.rows, Panel<Dot>::kTileRows, kPanelBytes / row_bytes, sets, threads);
+  });
 }
 
 template <class Fmt>
@@ -104,14 +122,17 @@ void multiply_rows(const Matrix& m, int64_t first, int64_t end, const Token* tok
   Band band = band_of<Fmt>(m, first, end);
   const int64_t steps = band.steps, bytes = band.row_bytes, scales = band.row_scales;
 
-  // Rows whose last step would run past the end of the matrix are read from a padded copy.
+  // Rows whose last step, or last vector of scales, would run past the end of the matrix are read from a padded copy.
+  int64_t spanned_rows = ceil_div(steps * Fmt::kBytes, bytes);
+  if constexpr (std::is_same_v<Fmt, NVFP4>)
+    if (needs_a_panel<Dot>(count)) spanned_rows = ceil_div((steps - 1) * Fmt::kScales + sizeof(U), scales);
   Band last = band;
-  last.first = std::clamp(m.rows + 1 - ceil_div(steps * Fmt::kBytes, bytes), first, end);
+  last.first = std::clamp(m.rows + 1 - spanned_rows, first, end);
   last.rows = end - last.first;
   std::vector<uint8_t> copy;
   if (last.rows > 0) {
     const int64_t scales_at = last.rows * bytes + Fmt::kBytes;
-    copy.resize(scales_at + last.rows * scales + Fmt::kScales);
+    copy.resize(scales_at + last.rows * scales + sizeof(U));
     std::copy_n(m.data + last.first * bytes, last.rows * bytes, copy.data());
     std::copy_n(m.block_scales + last.first * scales, last.rows * scales, copy.data() + scales_at);
     last.data = copy.data();
@@ -122,9 +143,11 @@ void multiply_rows(const Matrix& m, int64_t first, int64_t end, const Token* tok
     if constexpr (std::is_same_v<Fmt, NVFP4> && !kWideSums)
       if (std::none_of(tokens, tokens + count, [](const Token& token) { return *token.scales != 0; }))
         return multiply_panels<ByteDot<true>>(band, last, fill_panel<SignedNVFP4>, tokens, count);
-    if constexpr (kCanFlip<Dot>)
-      if (count >= kLeastFlippingTokens) return multiply_panels<FlippingDot>(band, last, fill_panel<Flipping<Fmt>>, tokens, count);
-    return multiply_panels<Dot, Fold<Dot>>(band, last, fill_panel<Fmt>, tokens, count);
+    return with_panel_form<Fmt, Fold>(count, [&]<class Form, class FormFold>() {
+      if constexpr (std::is_same_v<FormFold, Winograd>)
+        if (has_nan_codes(band)) return multiply_panels<Dot>(band, last, fill_panel<Fmt>, tokens, count);
+      multiply_panels<typename Form::Dot, FormFold>(band, last, fill_panel<Form>, tokens, count);
+    });
   }
 
   Token reordered[Dot::kTiling.most_direct];

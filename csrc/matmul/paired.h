@@ -30,8 +30,9 @@ struct InPairs {
     return (F)vdupq_n_u64(two);
   }
 
-  template <int R, int T>
-  static LEYDEN_INLINE void part_tokens(F (&sums)[R][T]) {
+  template <class Fold, int R, int T>
+  static LEYDEN_INLINE void fold_and_part_tokens(const auto& run, F (&sums)[R][T]) {
+    run.for_units([&](const auto* w, const auto& x) __attribute__((always_inline)) { Fold::add(w, x, sums); });
     LEYDEN_UNROLL for (auto& row : sums)
       LEYDEN_UNROLL for (int t = 0; t < T; t += 2) {
         const F first = __builtin_shufflevector(row[t], row[t + 1], 0, 1, 4, 5);
@@ -48,6 +49,8 @@ struct Paired : Plain<Dot> {};
 template <>
 struct Paired<ByteDot<false>> : InPairs {
   using Dot = ByteDot<false>;
+
+  static LEYDEN_INLINE void fold(const LaneRun<Dot>& run, auto& sums) { fold_and_part_tokens<Paired>(run, sums); }
 
   // Both operands are signed, so the weights need no 12, and the sums no offset.
   static LEYDEN_INLINE void rearrange(Dot::W& w) {
@@ -75,6 +78,8 @@ struct Paired<BlockDot<Bits, Zero, Kind>> : InPairs {
   using Dot = BlockDot<Bits, Zero, Kind>;
   using W = typename Dot::W;
   static constexpr int kScaleVectors = sizeof(W::scales) / sizeof(F);
+
+  static LEYDEN_INLINE void fold(const LaneRun<Dot>& run, auto& sums) { fold_and_part_tokens<Paired>(run, sums); }
 
   static LEYDEN_INLINE void rearrange(W& w) {
     LEYDEN_UNROLL for (U& codes : w.codes) codes = (U)((Octets)codes - static_cast<uint8_t>(Zero));

@@ -59,7 +59,7 @@ struct Prefetcher {
   int64_t at, end, each;
 
   LEYDEN_INLINE void advance() {
-    for (const int64_t stop = std::min(end, at + each); at < stop; at += 64) prefetch<kSecondLevel>(base, at);
+    for (const int64_t stop = std::min(end, at + each); at < stop; at += 64) prefetch(base, at);
   }
 };
 
@@ -73,49 +73,69 @@ struct Panel {
   Prefetcher next[2];      // the data and the scales of the band that most likely follows
   int64_t from, to;        // its steps
   int64_t run;             // steps in each
+  int64_t first_run, runs;  // among all those of a row
   int64_t lane_steps[kLanes];  // in each turn. A lane that has only padding in the row's last step leaves that out
 
   int64_t turn_units() const { return (to - from) * Dot::kUnits * kVectors; }
 };
 
-// How a tile folds a panel's units: as its arithmetic does, or else as in paired.h.
+// What a tile multiplies at a time: one lane's columns of one run.
+template <class Dot>
+struct LaneRun {
+  static constexpr int64_t kUnitBytes = kVectorsIn<typename Dot::X> * sizeof(uint32_t);  // of a token's inputs
+
+  const typename Dot::W* weights;  // [unit][vector of rows]
+  const Token* tokens;
+  const uint8_t* const* x;  // of each token
+  int64_t first_byte, steps;
+  int lane;
+  int64_t index, count;  // among the row's runs
+
+  LEYDEN_INLINE OneLane<Dot> inputs(int64_t unit) const { return {x, first_byte + unit * kUnitBytes}; }
+
+  // Calls body(weights, inputs) for each unit.
+  LEYDEN_INLINE void for_units(const auto& body) const {
+    int64_t at = first_byte;
+    for (int64_t step = 0; step < steps; ++step, at += Dot::kUnits * kUnitBytes) {
+      asm("" : "+r"(at));  // one index for all tokens: the compiler would rather move a pointer for each
+      LEYDEN_UNROLL for (int u = 0; u < Dot::kUnits; ++u)
+        body(weights + (step * Dot::kUnits + u) * Panel<Dot>::kVectors, OneLane<Dot>{x, at + u * kUnitBytes});
+    }
+  }
+};
+
+// How a tile folds that into its sums: as its arithmetic does, or else as in paired.h or winograd.h.
 template <class Dot>
 struct Plain {
   static constexpr int kTokensTogether = 1;
-  static LEYDEN_INLINE void add(const typename Dot::W* w, const auto& x, auto& sums) { Dot::add(w, x, sums); }
+  static LEYDEN_INLINE void fold(const LaneRun<Dot>& run, auto& sums) {
+    run.for_units([&](const auto* w, const auto& x) __attribute__((always_inline)) { Dot::add(w, x, sums); });
+  }
 };
 
 // Inlined into the loops around it, this is several per cent slower.
 template <class Dot, class Fold, int T>
-__attribute__((noinline)) void multiply_tile(const Band& band, Panel<Dot>& panel, int64_t tile, const Token* tokens,
-                                             const Token* upcoming) {
+__attribute__((noinline)) void multiply_tile(const Band& band, Panel<Dot>& panel, int64_t tile, const Token* tokens) {
   constexpr int R = Panel<Dot>::kVectors, kFolded = round_up(T, Fold::kTokensTogether);
-  constexpr int64_t kStepBytes = Dot::kUnits * kVectorsIn<typename Dot::X> * sizeof(uint32_t);  // of one lane
   const typename Dot::W* weights = panel.units + tile * kLanes * panel.turn_units();
-  const int64_t first_run = panel.from / panel.run;
   const uint8_t* x[kFolded];
   LEYDEN_UNROLL for (int t = 0; t < kFolded; ++t) x[t] = tokens[std::min(t, T - 1)].x;
 
   F partial[kLaneBits + 1][R][T];  // at each level of the tree, the sum that waits for its partner
   for (int turn = 0; turn < kLanes; ++turn, weights += panel.turn_units()) {
     for (auto& next : panel.next) next.advance();
+    // A store that misses the cache would hold up those of the next tile.
+    for (int t = turn; t < T; t += kLanes)
+      LEYDEN_UNROLL for (int r = 0; r < R; ++r) prefetch(tokens[t].y + band.first, (tile * R + r) * sizeof(F));
     const int64_t first_step = kLanes * panel.from + turn * (panel.to - panel.from), steps = panel.lane_steps[turn];
-    if (kPrefetchesInputs && upcoming)
-      for (int64_t at = first_step * kStepBytes; at < (first_step + steps) * kStepBytes; at += 64)
-        LEYDEN_UNROLL for (int t = 0; t < T; ++t) prefetch<kSecondLevel>(upcoming[t].x, at);
 
     F totals[R][T];
     auto& between_runs = partial[kLaneBits];
-    for (int64_t begin = 0, run = first_run;; begin += panel.run, ++run) {
+    for (int64_t begin = 0, run = panel.first_run;; begin += panel.run, ++run) {
       const int64_t end = std::min(steps, begin + panel.run);
       typename Dot::Sums sums[R][kFolded] = {};
-      int64_t at = (first_step + begin) * kStepBytes;
-      for (int64_t step = begin; step < end; ++step, at += kStepBytes) {
-        asm("" : "+r"(at));  // one index for all tokens: the compiler would rather move a pointer for each
-        LEYDEN_UNROLL for (int u = 0; u < Dot::kUnits; ++u)
-          Fold::add(weights + (step * Dot::kUnits + u) * R, OneLane<Dot>{x, at + u * kStepBytes / Dot::kUnits}, sums);
-      }
-      if constexpr (Fold::kTokensTogether > 1) Fold::part_tokens(sums);
+      const int64_t first_byte = (first_step + begin) * Dot::kUnits * LaneRun<Dot>::kUnitBytes;
+      Fold::fold({weights + begin * Dot::kUnits * R, tokens, x, first_byte, end - begin, lane_at(turn), run, panel.runs}, sums);
       if (begin == 0)
         for_tile<R, T>([&](int r, int t) { totals[r][t] = Dot::close(sums[r][t], tokens[t].scales + run, F{}); });
       else
@@ -136,58 +156,6 @@ __attribute__((noinline)) void multiply_tile(const Band& band, Panel<Dot>& panel
     }
 }
 
-// For a format that decodes in one stage.
-template <class Fmt>
-struct InOneStage {
-  using Packed = typename Fmt::Dot::W;
-  static LEYDEN_INLINE void gather(const uint8_t* data, const uint8_t* scales, Packed* w) { Fmt::decode(data, scales, w); }
-  static LEYDEN_INLINE U expand(int, int, U bits) { return bits; }
-  static constexpr int expands_to(int) { return 1; }
-};
-
-// `last` has the band's last rows, if they cannot be read in place.
-template <class Fmt>
-void fill_panel(const Band& band, const Band& last, const Panel<typename Fmt::Dot>& panel) {
-  using Dot = typename Fmt::Dot;
-  using Stages = std::conditional_t<requires { typename Fmt::Packed; }, Fmt, InOneStage<Fmt>>;
-  using Packed = typename Stages::Packed;
-  constexpr int R = Panel<Dot>::kVectors;
-  const int64_t in_place = band.rows - last.rows, turn_bytes = panel.turn_units() * sizeof(typename Dot::W);
-  for (int64_t vector = 0; vector < ceil_div(band.rows, R * kLanes) * R; ++vector) {
-    MappedRow<Fmt> rows[kLanes];
-    for (int lane = 0; lane < kLanes; ++lane) {
-      const int64_t row = std::min(vector * kLanes + lane, band.rows - 1);
-      rows[lane] = row < in_place ? MappedRow<Fmt>(band, row) : MappedRow<Fmt>(last, row - in_place);
-      panel.factors[vector * kLanes + lane] = band.factor<Fmt>(row);
-    }
-    auto* units = panel.units + vector / R * kLanes * panel.turn_units() + vector % R;
-    for (int64_t step = panel.from; step < panel.to; ++step) {
-      Packed packed[kLanes][Dot::kUnits];
-      for (int lane = 0; lane < kLanes; ++lane)
-        Stages::gather(rows[lane].data + step * Fmt::kBytes, rows[lane].scales + step * Fmt::kScales, packed[lane]);
-      for (int u = 0; u < Dot::kUnits; ++u, units += R) {
-        auto* out = reinterpret_cast<uint8_t*>(units);
-        const auto transpose_vector = [&](int from) __attribute__((always_inline)) {
-          U v[kLanes];
-          LEYDEN_UNROLL for (int lane = 0; lane < kLanes; ++lane)
-            v[lane] = to_lanes<Dot>((U)load(reinterpret_cast<const uint8_t*>(&packed[lane][u]) + from * sizeof(U)));
-          transpose(v);
-          LEYDEN_UNROLL for (int turn = 0; turn < kLanes; ++turn) {
-            const U bits = from_lanes<Dot>(v[place_of<Dot>(lane_at(turn))]);
-            for (int to = 0; to < Stages::expands_to(from); ++to)
-              store(reinterpret_cast<float*>(out + turn * turn_bytes) + to * kLanes, (F)Stages::expand(from, to, bits));
-          }
-          out += Stages::expands_to(from) * sizeof(U);
-        };
-        if constexpr (std::is_same_v<Stages, Fmt>)
-          LEYDEN_UNROLL for (int from = 0; from < kVectorsIn<Packed>; ++from) transpose_vector(from);
-        else
-          for (int from = 0; from < kVectorsIn<Packed>; ++from) transpose_vector(from);
-      }
-    }
-  }
-}
-
 inline thread_local Scratch panel_memory, factor_memory;
 
 template <class Dot>
@@ -206,8 +174,10 @@ void multiply_panels(const Band& band, const Band& last, FillPanel<Dot> fill, co
   panel.next[0] = {band.data, bytes, 2 * bytes, ceil_div(bytes, folds)};
   panel.next[1] = {band.scales, scales, 2 * scales, ceil_div(scales, folds)};
   panel.run = run_steps<Dot>(band.steps);
+  panel.runs = ceil_div(band.steps, panel.run);
   for (panel.from = 0; panel.from < band.steps; panel.from += slab) {
     panel.to = std::min(band.steps, panel.from + slab);
+    panel.first_run = panel.from / panel.run;
     for (int turn = 0; turn < kLanes; ++turn) {
       const bool only_padding = (panel.to - 1) * Dot::kColumns + Dot::first_column(lane_at(turn)) >= band.columns;
       panel.lane_steps[turn] = panel.to - panel.from - only_padding;
@@ -217,10 +187,9 @@ void multiply_panels(const Band& band, const Band& last, FillPanel<Dot> fill, co
       for (auto& unit : std::span(panel.units, tiles * kLanes * panel.turn_units())) Fold::rearrange(unit);
     for (int64_t group = 0; group < groups; ++group) {
       const int64_t first = count * group / groups, end = count * (group + 1) / groups;
-      const Token* upcoming = tokens + std::min(end, count - kTokens);
       for (int64_t tile = 0; tile < tiles; ++tile)
         with_constant<kTokens, (kTokens + 1) / 2>(end - first, [&]<int T>() {
-          multiply_tile<Dot, Fold, T>(band, panel, tile, tokens + first, tile == 0 ? upcoming : nullptr);
+          multiply_tile<Dot, Fold, T>(band, panel, tile, tokens + first);
         });
     }
   }

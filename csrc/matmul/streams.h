@@ -33,14 +33,16 @@ void stream_rows(const Band& band, int64_t begin, int64_t end, const Token* toke
           LEYDEN_UNROLL for (int t = 0; t < T; ++t) totals[r][t] = Dot::close(sums[r][0][t], tokens[t].scales + run, totals[r][t]);
       }
       LEYDEN_UNROLL for (int r = 0; r < R; ++r)
-        LEYDEN_UNROLL for (int t = 0; t < T; ++t)
-          tokens[t].put(band.first + row + r * gap, from == 0, sum_lanes(swap_places<Dot>(totals[r][t])) * band.factor<Fmt>(row + r * gap));
+        LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
+          const float sum = sum_lanes(swap_places<Dot>(totals[r][t]));
+          tokens[t].put(band.first + row + r * gap, from == 0, sum * band.factor<Fmt>(row + r * gap));
+        }
     }
   }
 }
 
 // As stream_rows, for any number of rows and tokens. A block's sums change so seldom that they can stay in memory.
-// Unpacking takes so many instructions that the core looks only a step ahead, so reads are announced twice.
+// Unpacking takes so many instructions that the core looks only a step ahead, so reads are announced early.
 template <class Fmt>
 void stream_blocks(const Band& band, const Token* tokens, auto count) {
   using Dot = typename Fmt::Dot;
@@ -56,7 +58,7 @@ void stream_blocks(const Band& band, const Token* tokens, auto count) {
         for (int64_t r = 0; r < streams; ++r) {
           LEYDEN_UNROLL for (int at = 0; at < Fmt::kBytes; at += 64) {
             prefetch(data, r * apart + at + kNearPrefetchBytes);
-            prefetch<kSecondLevel>(data, r * apart + at + kFarPrefetchBytes);
+            if constexpr (kFarPrefetchBytes > 0) prefetch<kSecondLevel>(data, r * apart + at + kFarPrefetchBytes);
           }
           typename Dot::W w[Dot::kUnits];
           Fmt::decode(data + r * apart, nullptr, w);
@@ -85,7 +87,7 @@ void multiply_direct(const Band& band, const Token* tokens, int64_t count) {
 template <class Fmt>
 void multiply_direct(const Band& band, const Token* tokens, int64_t count) {
   with_constant<Fmt::Dot::kTiling.direct_tokens>(count, [&]<int T>() {
-    constexpr int R = T <= kRegisters / 16 ? kStreams : T <= kRegisters / 4 ? 2 : 1;
+    constexpr int R = streams_for(T);
     const int64_t whole = band.rows / R * R;
     stream_rows<Fmt, R, T>(band, 0, whole, tokens);
     if constexpr (R > 1)

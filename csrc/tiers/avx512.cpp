@@ -34,14 +34,31 @@ LEYDEN_INLINE __m512i look_up(__m128i table, U index) {
   return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), (__m512i)index);
 }
 
-// As in avx2_vectors.h.
+// Tables by a code's lowest six bits, and by its highest five. 16 bits cannot hold the largest power of two, so it is one
+// less. The mantissas that can meet it are one more, which rounding cancels there and drops elsewhere.
+struct E4M3Tables {
+  alignas(64) int16_t mantissas[64] = {}, powers[32] = {};
+
+  constexpr E4M3Tables() {
+    for (int bits = 0; bits < 64; ++bits) mantissas[bits] = ((8 + bits % 8) << 11) + (bits / 8 == 7);
+    for (int exponent = 1; exponent < 16; ++exponent) {  // subnormals become 0
+      powers[exponent] = std::min(1 << exponent, 32767);
+      powers[16 + exponent] = -powers[exponent];
+    }
+  }
+};
+
+LEYDEN_INLINE U e4m3_in_shorts(__m512i codes) {
+  static constexpr E4M3Tables kTables;
+  const __m512i power = _mm512_permutexvar_epi16(_mm512_srli_epi16(codes, 3), _mm512_loadu_si512(kTables.powers));
+  const __m512i mantissa =
+      _mm512_permutex2var_epi16(_mm512_loadu_si512(kTables.mantissas), codes, _mm512_loadu_si512(kTables.mantissas + 32));
+  return (U)_mm512_mulhrs_epi16(mantissa, power);
+}
+
 LEYDEN_INLINE void widen_e4m3(U codes, U* out) {
-  const U exponent = codes >> 3 & 0x0F0F0F0F;
-  const __m512i low = look_up(LEYDEN_POWERS_LOW, exponent), high = look_up(LEYDEN_POWERS_HIGH, exponent);
-  const __m512i size = look_up(LEYDEN_MANTISSAS, codes & 0x07070707), zero = {};
-  const __m512i mantissa = _mm512_mask_sub_epi8(size, _mm512_movepi8_mask((__m512i)codes), zero, size);
-  out[0] = (U)_mm512_mulhrs_epi16(_mm512_unpacklo_epi8(zero, mantissa), _mm512_unpacklo_epi8(low, high));
-  out[1] = (U)_mm512_mulhrs_epi16(_mm512_unpackhi_epi8(zero, mantissa), _mm512_unpackhi_epi8(low, high));
+  out[0] = e4m3_in_shorts(_mm512_unpacklo_epi8((__m512i)codes, (__m512i)codes));
+  out[1] = e4m3_in_shorts(_mm512_unpackhi_epi8((__m512i)codes, (__m512i)codes));
 }
 
 LEYDEN_INLINE void load_dealt(const uint8_t* p, U& even, U& odd) {

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <concepts>
 #include <cstdint>
 #include <cstring>
 #include <limits>
@@ -19,6 +20,7 @@
 
 #include "kernels.h"
 #include "runtime/scratch.h"
+#include "tiers/cpu.h"
 
 #define LEYDEN_PRAGMA(text) _Pragma(#text)
 #if defined(LEYDEN_SIMDE)  // emulated and sanitized, it would take minutes to compile

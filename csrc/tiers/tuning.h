@@ -6,6 +6,8 @@
 constexpr int64_t kValuesPerTask = 8192;
 constexpr int64_t kLeastConvChannels = 64, kMostConvChannels = 1024;  // in a task
 
+constexpr int kScanTokens = kRegisters / 16;  // that share one pass over a strip of state
+
 // Matrix products, for each arithmetic: a tile's sums should just fill the registers.
 struct Tiling {
   int vectors, tokens;  // of a panel's tile. Each vector is kLanes rows
@@ -23,22 +25,32 @@ constexpr Tiling for_this_tier(Tiling in_32_registers, Tiling in_16) {
 constexpr Tiling kFloatTiling = for_this_tier({4, 6, 4, 8}, {2, 6, 4, 8});
 constexpr Tiling kShortTiling = for_this_tier({4, 6, 8, 12}, {2, kWideSums ? 6 : 5, 6, 16});
 constexpr Tiling kByteTiling = for_this_tier({2, 6, 8, 16}, {2, 3, 6, 16});
-constexpr Tiling kBlockTiling = for_this_tier({3, 4, 6, 12}, {2, 4, 6, 12});
+constexpr Tiling kBlockTiling = for_this_tier({2, 6, 6, 12}, {2, 4, 6, 12});
 
-// The weights in a task, enough to hide the start of its streams; and how far they are fetched ahead, all together.
-constexpr int64_t kStreamBytes = kLanes == 8 ? 512 << 10 : 256 << 10;
-constexpr int kStreamPrefetchBytes = kLanes == 8 ? 4096 : 2048;
-
+constexpr int64_t kStreamBytes = 512 << 10;  // of weights in a task, enough to hide the start of its streams
 constexpr int kStreams = 4;                  // rows read side by side, to keep enough reads in flight
-constexpr int kNearPrefetchBytes = 512;      // ahead of a stream of blocks, into the first-level cache
-constexpr int kFarPrefetchBytes = 3072;      // and into the second
+constexpr int kStreamPrefetchBytes = 4096;   // ahead of those, all together
+
+// With more tokens, the registers hold the sums of fewer rows.
+constexpr int streams_for(int tokens) {
+  if (tokens <= (kRegisters == 32 ? 4 : 1)) return kStreams;
+  return tokens <= kRegisters / 4 ? 2 : 1;
+}
+
+// Ahead of a stream of blocks, into the first-level cache and into the second. A Zen 5 loses up to a quarter by both.
+constexpr int kNearPrefetchBytes = kLanes == 16 ? 2048 : 512;
+constexpr int kFarPrefetchBytes = kLanes == 16 ? 0 : 3072;
+
 constexpr int64_t kPanelBytes = 256 << 10;   // stays in a core's second-level cache
 constexpr int64_t kLeastPanelTokens = 96;    // in a task, where a matrix has too few rows to give each thread some
 constexpr int64_t kTasksPerThread = 4;       // at least, so that a slow core holds up little
 constexpr int64_t kEvenTasksPerThread = 16;  // with fewer, every thread is given as many as the next
 
-// Whether a tile fetches the next one's inputs. With 8 lanes the hardware keeps up, and doing so costs 3%.
-constexpr bool kPrefetchesInputs = kLanes != 8;
+// Of a tile's vectors of rows, those that use Winograd's inner product (matmul/winograd.h).
+constexpr int kWinogradVectors = 2;
+constexpr int64_t kLeastWinogradTokens = 32;  // that repay searching a band for NaN
+constexpr Tiling kWinogradTiling = {3, 6, kShortTiling.direct_tokens, kShortTiling.most_direct};
+
 constexpr int64_t kLeastFlippingTokens = 48;  // that repay a panel of twice the size (matmul/flipping.h)
 
 // Matrix products on AMX tiles.

@@ -27,6 +27,17 @@ __attribute__((no_sanitize("address", "undefined"))) V fused_multiply_add(V a, V
 #undef _mm512_madd_epi16  // wrong in SIMDe 0.7
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 
+// The instruction's sums wrap, which matmul/winograd.h relies on. SIMDe's overflow.
+inline simde__m512i wrapping_dpwssd(simde__m512i sums, simde__m512i a, simde__m512i b) {
+  typedef int32_t Signed __attribute__((vector_size(64)));
+  typedef uint32_t Words __attribute__((vector_size(64)));
+  const auto even = [](simde__m512i v) { return (Words)((Signed)((Words)v << 16) >> 16); };
+  const auto odd = [](simde__m512i v) { return (Words)((Signed)v >> 16); };
+  return (simde__m512i)((Words)sums + even(a) * even(b) + odd(a) * odd(b));
+}
+#undef _mm512_dpwssd_epi32
+#define _mm512_dpwssd_epi32 wrapping_dpwssd
+
 #if !defined(_mm256_dpbusd_avx_epi32)  // SIMDe has them only under the names of AVX-512's
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 #define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32

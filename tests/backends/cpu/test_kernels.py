@@ -137,6 +137,17 @@ def test_panels_of_several_tiles_with_their_tokens_shared_out_give_the_bits_of_s
     assert_array_equal(many_threads.linear(x, many_threads.matrix(w)), np.concatenate(in_streams))
 
 
+@pytest.mark.parametrize(("columns", "largest"), [(200, 0x7E), (4096, 0x7E), (9300, 0x7E), (200, 0x7F)])
+def test_outliers_that_meet_the_largest_fp8_weights_give_a_panel_the_bits_of_streams(ops, rng, columns, largest):
+    """On AMD's AVX-512 a panel adds inputs to weights in 16 bits, and must mend the sums that overflow."""
+    matrix = ops.matrix(Weight("FP8", unaligned(rng.choice(np.uint8([largest, largest | 0x80, 0x35]), (49, columns)))))
+    x = normal(rng, 34, columns) * np.where(rng.random((34, columns)) < 0.01, np.float32(200), np.float32(1))
+    x[:2] = 0  # the peak is the largest integer, so these two stay on either side of the limit
+    x[:2, -1], x[0, :60], x[1, :60] = 32767, rng.choice([-4095, 4095], 60), rng.choice([-4096, 4096], 60)
+    in_streams = [ops.linear(x[first : first + 4], matrix) for first in range(0, len(x), 4)]
+    assert_array_equal(ops.linear(x, matrix), np.concatenate(in_streams))
+
+
 @pytest.mark.parametrize("form", BLOCK_FORMATS)
 @pytest.mark.parametrize(("rows", "columns"), [(1, 1), (13, 800), (6, 3400)])
 def test_linear_in_blocks(ops, rng, form, rows, columns):
