@@ -29,8 +29,7 @@ def read_through(model: Path, alone: bool = True) -> None:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapping:
             with suppress(OSError):
                 mapping.madvise(mmap.MADV_HUGEPAGE)
-            for at in range(0, len(mapping), 4 * mmap.PAGESIZE):
-                mapping[at]
+            np.frombuffer(mapping, np.uint8)[:: mmap.PAGESIZE].max()
 
 
 @contextmanager

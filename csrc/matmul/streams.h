@@ -4,7 +4,7 @@
 #include "matmul/band.h"
 #include "matmul/blocks.h"
 
-// Rows [begin, end) of the band, a multiple of R, as R long streams: one alone keeps too few reads in flight.
+// Rows [begin, end) of the band, a multiple of R, as R long streams: on most CPUs one alone keeps too few reads in flight.
 template <class Fmt, int R, int T>
 void stream_rows(const Band& band, int64_t begin, int64_t end, const Token* tokens) {
   using Dot = typename Fmt::Dot;
@@ -46,20 +46,22 @@ void stream_rows(const Band& band, int64_t begin, int64_t end, const Token* toke
 template <class Fmt>
 void stream_blocks(const Band& band, const Token* tokens, auto count) {
   using Dot = typename Fmt::Dot;
-  const int64_t gap = ceil_div(band.rows, kStreams), each = run_steps<Dot>(band.steps), apart = gap * band.row_bytes;
+  const bool alone = prefers_one_stream();
+  const int64_t most_streams = alone ? 1 : kStreams, near = alone ? kStreamPrefetchBytes : kNearPrefetchBytes;
+  const int64_t gap = ceil_div(band.rows, most_streams), each = run_steps<Dot>(band.steps), apart = gap * band.row_bytes;
   F sums[kStreams * Dot::kTiling.direct_tokens];
   for (int64_t i = 0; i < kStreams * count; ++i) sums[i] = F{};
-  for (int64_t row = 0, streams = kStreams; row < gap; ++row) {
+  for (int64_t row = 0, streams = most_streams; row < gap; ++row) {
     while (row + (streams - 1) * gap >= band.rows) --streams;
     for (int64_t from = 0; from < band.steps; from += each) {
       for (int64_t step = from; step < std::min(band.steps, from + each); ++step) {
         const uint8_t* data = band.data + row * band.row_bytes + step * Fmt::kBytes;
         F* sum = sums;
         for (int64_t r = 0; r < streams; ++r) {
-          LEYDEN_UNROLL for (int at = 0; at < Fmt::kBytes; at += 64) {
-            prefetch(data, r * apart + at + kNearPrefetchBytes);
-            if constexpr (kFarPrefetchBytes > 0) prefetch<kSecondLevel>(data, r * apart + at + kFarPrefetchBytes);
-          }
+          LEYDEN_UNROLL for (int at = 0; at < Fmt::kBytes; at += 64) prefetch(data, r * apart + at + near);
+          if (!alone)
+            LEYDEN_UNROLL for (int at = 0; at < Fmt::kBytes; at += 64)
+              prefetch<kSecondLevel>(data, r * apart + at + kFarPrefetchBytes);
           typename Dot::W w[Dot::kUnits];
           Fmt::decode(data + r * apart, nullptr, w);
           for (int64_t t = 0; t < count; ++t, ++sum)
@@ -87,6 +89,8 @@ void multiply_direct(const Band& band, const Token* tokens, int64_t count) {
 template <class Fmt>
 void multiply_direct(const Band& band, const Token* tokens, int64_t count) {
   with_constant<Fmt::Dot::kTiling.direct_tokens>(count, [&]<int T>() {
+    if constexpr (T <= kMostOneStreamTokens)
+      if (prefers_one_stream()) return stream_rows<Fmt, 1, T>(band, 0, band.rows, tokens);
     constexpr int R = streams_for(T);
     const int64_t whole = band.rows / R * R;
     stream_rows<Fmt, R, T>(band, 0, whole, tokens);

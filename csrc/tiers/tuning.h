@@ -30,16 +30,15 @@ constexpr Tiling kBlockTiling = for_this_tier({2, 6, 6, 12}, {2, 4, 6, 12});
 constexpr int64_t kStreamBytes = 512 << 10;  // of weights in a task, enough to hide the start of its streams
 constexpr int kStreams = 4;                  // rows read side by side, to keep enough reads in flight
 constexpr int kStreamPrefetchBytes = 4096;   // ahead of those, all together
+constexpr int kNearPrefetchBytes = 512;      // ahead of each of several streams of blocks, into the first-level cache
+constexpr int kFarPrefetchBytes = 3072;      // and into the second
+constexpr int kMostOneStreamTokens = kIsTuned ? 2 : 0;  // on a CPU that prefers one (cpu.h); more need rows to share inputs
 
 // With more tokens, the registers hold the sums of fewer rows.
 constexpr int streams_for(int tokens) {
   if (tokens <= (kRegisters == 32 ? 4 : 1)) return kStreams;
   return tokens <= kRegisters / 4 ? 2 : 1;
 }
-
-// Ahead of a stream of blocks, into the first-level cache and into the second. A Zen 5 loses up to a quarter by both.
-constexpr int kNearPrefetchBytes = kLanes == 16 ? 2048 : 512;
-constexpr int kFarPrefetchBytes = kLanes == 16 ? 0 : 3072;
 
 constexpr int64_t kPanelBytes = 256 << 10;   // stays in a core's second-level cache
 constexpr int64_t kLeastPanelTokens = 96;    // in a task, where a matrix has too few rows to give each thread some

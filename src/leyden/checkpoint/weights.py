@@ -136,10 +136,13 @@ class Weights:
                 mapping.madvise(mmap.MADV_HUGEPAGE)
 
     def touch(self) -> Iterator[bool]:
-        """Maps in the tensors that are used, a few MiB at a time, so that no later step waits for a page."""
+        """Maps in the tensors that are used, a few MiB at a time, so that no later step waits for a page.
+
+        It reads every small page, even of a huge one: a virtual machine's host may map them one by one.
+        """
         for tensor in list(self._used.values()):
             for start in range(0, tensor.data.size, _TOUCHED_BYTES):
-                tensor.data[start : start + _TOUCHED_BYTES : 4096 * 4].max()
+                tensor.data[start : start + _TOUCHED_BYTES : mmap.PAGESIZE].max()
                 yield True
 
     def floats(self, name: str, *shape: int) -> Floats:
