@@ -110,8 +110,9 @@ def compare(materials: Materials, threads: int, rounds: int) -> bool:
         target(f"making 3 drafts takes at most {MOST_DRAFT} steps", drafting[3] <= MOST_DRAFT),
     ]
     print("\n| Task | Off, tokens/s | Auto against off | Drafts accepted | Target |\n|---|---|---|---|---|")
-    for name, requests in ("full, 1 stream", random_requests(1, 256)), ("full, 16 streams", random_requests(16, 40)):
-        holds.append(against_off(name, full, threads, requests, rounds, 1 - MOST_LOSS))
+    with resident(full):
+        for name, streams, tokens in ("full, 1 stream", 1, 256), ("full, 16 streams", 16, 40):
+            holds.append(against_off(name, full, threads, random_requests(streams, tokens), rounds, 1 - MOST_LOSS))
 
     code, prompter = inspect.getsource(textwrap.indent), Prompter(small)
     paragraph = " ".join(heapq.__about__.split("\n\n")[2].split() + heapq.__about__.split("\n\n")[9].split())

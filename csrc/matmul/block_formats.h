@@ -125,14 +125,16 @@ struct Q3_K : BlockFormat<Q3_K, 256, 110, BlockDot<3, 4, Scales::kHalves>> {
     const U tail = load_shared<Unit>(data + 94, start);
     const U low = shuffle_bytes(tail, by_block<Unit>([](int b) { return b % 4 * 0x20002 + 0x30002; }));
     const U high = shuffle_bytes(tail, by_block<Unit>([](int b) { return b % 2 * 0x20002 + 0xB000A; }));
-    const U nibble = by_block<Unit>([](int b) { return b % 8 / 4 * 4; }), pair = by_block<Unit>([](int b) { return b % 8 / 2 * 2; });
+    const U nibble = by_block<Unit>([](int b) { return b % 8 / 4 * 4; });
+    const U pair = by_block<Unit>([](int b) { return b % 8 / 2 * 2; });
     const U both = (low >> nibble & 0xF000F) | (to_bit_4(high, pair) & 0x300030);
     const F factor = load_factor<Unit, 14>(data + 94, start);
     w.scales[0] = factor * to_float((I)(both & 0xFFFF) - 32);
     w.scales[1] = factor * to_float((I)(both >> 16) - 32);
 
     // Four lanes have the even blocks or the odd ones. Their codes are put together as nibbles, before they are dealt out.
-    const U parity = by_block<Unit>([](int b) { return b % 2 * 2; }), own = by_block<Unit>([](int b) { return b % 4 / 2 * 4; });
+    const U parity = by_block<Unit>([](int b) { return b % 2 * 2; });
+    const U own = by_block<Unit>([](int b) { return b % 4 / 2 * 4; });
     const U to_nibbles = by_block<Unit>([](int b) { return kThirdBits[b % 2][b / 2 % 4]; });
     LEYDEN_UNROLL for (int half = 0; half < 2; ++half) {
       const U third = load_shared<Unit>(data + 16 * half, start);
@@ -152,7 +154,8 @@ struct Q3_K : BlockFormat<Q3_K, 256, 110, BlockDot<3, 4, Scales::kHalves>> {
 template <int Unit, class At, class W>
 LEYDEN_INLINE void unpack_k_scales(const uint8_t* data, const At& start, W& w) {
   const U head = load_shared<Unit>(data, start);
-  const U low = shuffle_bytes(head, by_block<Unit>([](int b) { return b % 8 < 4 ? b % 4 * 0x10001 + 0x80004 : b % 4 * 0x10001 + 0xC000C; }));
+  const U low_bytes = by_block<Unit>([](int b) { return b % 4 * 0x10001 + (b % 8 < 4 ? 0x80004 : 0xC000C); });
+  const U low = shuffle_bytes(head, low_bytes);
   const U high = shuffle_bytes(head, by_block<Unit>([](int b) { return b % 4 * 0x10001 + 0x80004; }));
   const U late = by_block<Unit>([](int b) { return b % 8 >= 4; });
   const U both = ((low & 0xF) | (low >> 4 * late & 0xF0000)) | (high >> 2 * late & 0x300030);
@@ -186,8 +189,10 @@ struct Q5_K : BlockFormat<Q5_K, 256, 176, BlockDot<5, 0, Scales::kFloor>> {
     load_k_nibbles<Unit>(data + 48, start, w.codes);
     U high[8];
     load_records<Unit, 8>(data + 16, start, high);
-    const U nibble = by_block<Unit>([](int b) { return b % 2 * 4; }), bit = by_block<Unit>([](int b) { return b % 8; });
-    LEYDEN_UNROLL for (int v = 0; v < 8; ++v) w.codes[v] = (w.codes[v] >> nibble & kNibbles) | (to_bit_4(high[v], bit) & 0x10101010);
+    const U nibble = by_block<Unit>([](int b) { return b % 2 * 4; });
+    const U bit = by_block<Unit>([](int b) { return b % 8; });
+    LEYDEN_UNROLL for (int v = 0; v < 8; ++v)
+      w.codes[v] = (w.codes[v] >> nibble & kNibbles) | (to_bit_4(high[v], bit) & 0x10101010);
   }
 };
 
@@ -204,8 +209,10 @@ struct Q6_K : BlockFormat<Q6_K, 256, 210, BlockDot<6, 32, Scales::kHalves>> {
     U low[8], high[8];
     load_records<Unit, 8>(data, [](int b) { return start(b) + b % 8 / 4 * 64 + b % 2 * 32; }, low);
     load_records<Unit, 8>(data + 128, [](int b) { return start(b) + b % 8 / 4 * 32; }, high);
-    const U nibble = by_block<Unit>([](int b) { return b % 4 / 2 * 4; }), pair = by_block<Unit>([](int b) { return b % 4 * 2; });
-    LEYDEN_UNROLL for (int v = 0; v < 8; ++v) w.codes[v] = (low[v] >> nibble & kNibbles) | (to_bit_4(high[v], pair) & 0x30303030);
+    const U nibble = by_block<Unit>([](int b) { return b % 4 / 2 * 4; });
+    const U pair = by_block<Unit>([](int b) { return b % 4 * 2; });
+    LEYDEN_UNROLL for (int v = 0; v < 8; ++v)
+      w.codes[v] = (low[v] >> nibble & kNibbles) | (to_bit_4(high[v], pair) & 0x30303030);
   }
 };
 

@@ -258,6 +258,7 @@ struct ByteUnits {
                         [&](const float* columns, int64_t step) { encode_step(columns, out[step], signs); });
     *negative = top_lane(signs & 0x80808080) != 0;
   }
+  static bool has_negative(const float* scales) { return *scales != 0; }
   static LEYDEN_INLINE F close(F sums, const float*, F total) { return total + sums; }
 };
 

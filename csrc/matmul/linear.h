@@ -113,6 +113,19 @@ Band band_of(const Matrix& m, int64_t first, int64_t end) {
   return band;
 }
 
+// As with_panel_form, but what the inputs or the weights hold may allow a faster form, or forbid one.
+template <class Fmt, template <class> class Fold>
+void multiply_in_panels(const Band& band, const Band& last, const Token* tokens, int64_t count) {
+  if constexpr (std::is_same_v<Fmt, NVFP4> && !kWideSums)
+    if (std::none_of(tokens, tokens + count, [](const Token& token) { return ByteUnits::has_negative(token.scales); }))
+      return multiply_panels<ByteDot<true>>(band, last, fill_panel<SignedNVFP4>, tokens, count);
+  with_panel_form<Fmt, Fold>(count, [&]<class Form, class FormFold>() {
+    if constexpr (std::is_same_v<FormFold, Winograd>)
+      if (has_nan_codes(band)) return multiply_panels<typename Fmt::Dot>(band, last, fill_panel<Fmt>, tokens, count);
+    multiply_panels<typename Form::Dot, FormFold>(band, last, fill_panel<Form>, tokens, count);
+  });
+}
+
 template <class Fmt, template <class> class Fold>
 void multiply_rows(const Matrix& m, int64_t first, int64_t end, const Token* tokens, int64_t count, bool by_lane) {
   using Dot = typename Fmt::Dot;
@@ -139,16 +152,7 @@ void multiply_rows(const Matrix& m, int64_t first, int64_t end, const Token* tok
     last.scales = scales ? copy.data() + scales_at : band.scales;
   }
 
-  if (needs_a_panel<Dot>(count)) {
-    if constexpr (std::is_same_v<Fmt, NVFP4> && !kWideSums)
-      if (std::none_of(tokens, tokens + count, [](const Token& token) { return *token.scales != 0; }))
-        return multiply_panels<ByteDot<true>>(band, last, fill_panel<SignedNVFP4>, tokens, count);
-    return with_panel_form<Fmt, Fold>(count, [&]<class Form, class FormFold>() {
-      if constexpr (std::is_same_v<FormFold, Winograd>)
-        if (has_nan_codes(band)) return multiply_panels<Dot>(band, last, fill_panel<Fmt>, tokens, count);
-      multiply_panels<typename Form::Dot, FormFold>(band, last, fill_panel<Form>, tokens, count);
-    });
-  }
+  if (needs_a_panel<Dot>(count)) return multiply_in_panels<Fmt, Fold>(band, last, tokens, count);
 
   Token reordered[Dot::kTiling.most_direct];
   if (by_lane) {  // for another expert's sake

@@ -30,7 +30,8 @@ void stream_rows(const Band& band, int64_t begin, int64_t end, const Token* toke
               Dot::add(w + u, WholeUnit<Dot>{x, step * Dot::kUnits + u}, sums[r]);
           }
         LEYDEN_UNROLL for (int r = 0; r < R; ++r)
-          LEYDEN_UNROLL for (int t = 0; t < T; ++t) totals[r][t] = Dot::close(sums[r][0][t], tokens[t].scales + run, totals[r][t]);
+          LEYDEN_UNROLL for (int t = 0; t < T; ++t)
+            totals[r][t] = Dot::close(sums[r][0][t], tokens[t].scales + run, totals[r][t]);
       }
       LEYDEN_UNROLL for (int r = 0; r < R; ++r)
         LEYDEN_UNROLL for (int t = 0; t < T; ++t) {

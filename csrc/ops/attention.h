@@ -212,18 +212,34 @@ inline void attend_by_block(Pool& pool, std::span<const QueryBlock> blocks, Out 
 }
 
 // A task takes one span of a block: for steps with too few blocks to keep every thread busy.
+// The spans go in waves, so that the results that wait to be merged do not grow with the context.
 inline void attend_by_span(Pool& pool, std::span<const QueryBlock> blocks, int64_t most_spans, int64_t size, Out y) {
   static thread_local Scratch memory;
-  float* results = memory.get<float>(std::ssize(blocks) * most_spans * size);
-  pool.run(std::ssize(blocks) * most_spans, [&](int64_t task) {
-    const QueryBlock& block = blocks[task / most_spans];
-    if (task % most_spans < block.spans()) block.attend(block.gather(), task % most_spans, results + task * size);
-  });
-  pool.run(std::ssize(blocks), [&](int64_t task) {
-    float* total = results + task * most_spans * size;
-    for (int64_t span = 1; span < blocks[task].spans(); ++span) blocks[task].merge(total, total + span * size);
-    blocks[task].finish(total, y);
-  });
+  const int64_t count = std::ssize(blocks), span_bytes = count * size * sizeof(float);
+  const int64_t enough_for_the_threads = ceil_div(kTasksPerThread * pool.threads(), count);
+  const int64_t wave = std::min(most_spans, std::max(kWaveBytes / span_bytes, enough_for_the_threads));
+  float* results = memory.get<float>(count * (1 + wave) * size);
+  // A block's first result has a place of its own, since the others are merged into it.
+  const auto result_of = [&](int64_t block, int64_t span) {
+    const int64_t place = span == 0 ? 0 : 1 + span % wave;
+    return results + (block * (1 + wave) + place) * size;
+  };
+
+  for (int64_t first = 0; first < most_spans; first += wave) {
+    const int64_t spans = std::min(wave, most_spans - first), end = first + spans;
+    pool.run(count * spans, [&](int64_t task) {
+      const int64_t index = task / spans, span = first + task % spans;
+      const QueryBlock& block = blocks[index];
+      if (span < block.spans()) block.attend(block.gather(), span, result_of(index, span));
+    });
+    pool.run(count, [&](int64_t index) {
+      const QueryBlock& block = blocks[index];
+      float* total = result_of(index, 0);
+      for (int64_t span = std::max<int64_t>(first, 1); span < std::min(end, block.spans()); ++span)
+        block.merge(total, result_of(index, span));
+      if (end == most_spans) block.finish(total, y);
+    });
+  }
 }
 
 inline void remember(Pool& pool, const Attention& in) {
@@ -253,9 +269,7 @@ inline void attention(Pool& pool, const Attention& in, Out y) {
         most_spans = std::max(most_spans, blocks.back().spans());
         size = std::max(size, blocks.back().queries() * blocks.back().stride());
       }
-  const int64_t count = std::ssize(blocks);
-  if (pool.threads() > 1 && count < 4 * pool.threads() && most_spans > 1 &&
-      count * most_spans * size * 4 <= kMostSplitBytes)
+  if (pool.threads() > 1 && std::ssize(blocks) < kTasksPerThread * pool.threads() && most_spans > 1)
     attend_by_span(pool, blocks, most_spans, size, y);
   else
     attend_by_block(pool, blocks, y);

@@ -7,8 +7,10 @@ inline void route(Pool& pool, In logits, const float* bias, bool softmax, bool n
     static thread_local Scratch memory;
     float* scores = memory.get<float>(experts);
     const float total = softmax ? exponentiate(logits[row], experts, row_max(logits[row], experts), 1, scores) : 0;
-    for (int64_t e = 0; e < experts; e += kLanes)
-      store(scores + e, experts - e, softmax ? load(scores + e, experts - e) / total : sigmoid(load(logits[row] + e, experts - e)));
+    for (int64_t e = 0; e < experts; e += kLanes) {
+      const int64_t left = experts - e;
+      store(scores + e, left, softmax ? load(scores + e, left) / total : sigmoid(load(logits[row] + e, left)));
+    }
     float sum = 0;
     for (int64_t k = 0; k < chosen.width; ++k) {
       int64_t best = -1;  // a tie goes to the lower index; even NaN scores give valid experts

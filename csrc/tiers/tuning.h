@@ -59,4 +59,4 @@ constexpr int kMostTokensWithoutTiles = 4;      // of NVFP4
 // Attention.
 constexpr int kQueryTile = kRegisters == 32 ? 12 : 6;
 constexpr int64_t kQueriesPerTask = 48;
-constexpr int64_t kMostSplitBytes = 128 << 20;  // of results that wait to be merged, when a task is one span
+constexpr int64_t kWaveBytes = 4 << 20;  // of results that wait to be merged, when a task is one span

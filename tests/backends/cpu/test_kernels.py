@@ -447,6 +447,28 @@ def test_a_blocks_attention(ops, rng, mask, ring_pages, position, narrow):
     assert_array_equal(np.concatenate(pieces), found[2:])
 
 
+def test_attention_to_more_spans_than_wait_to_be_merged_at_once(ops, rng):
+    """The shorter sequences end in earlier waves. One thread takes all of a block's spans itself, in no waves."""
+    head_dim, rows = 20, 12
+    depths = [15000, 7500, 300, *range(1, 14)]  # 16 blocks of 48 queries: 28 spans, or 7,168 positions, in a wave
+    q = normal(rng, len(depths) * rows, 4 * head_dim)
+    k, v = (normal(rng, max(depths), head_dim).astype("e").astype("f") for _ in range(2))
+    numbers = itertools.count()
+    pages = [[next(numbers) for _ in range(0, depth + rows, PAGE_TOKENS)] for depth in depths]
+    page_count = next(numbers)
+
+    def attend(backend):
+        cache = np.full((page_count, backend.page_bytes(1, head_dim)), 0xFF, np.uint8)
+        for depth, own in zip(depths, pages, strict=True):
+            backend.remember(k[:depth], v[:depth], head_dim, cache, backend.batch([Segment(depth, 0, 0, own)]), False)
+        batch = backend.batch([Segment(rows, depth, slot, pages[slot]) for slot, depth in enumerate(depths)])
+        return backend.attention(q, k[: len(q)], v[: len(q)], head_dim, cache, batch)
+
+    found = attend(CpuBackend(5, ops.name))
+    assert_array_equal(found, attend(CpuBackend(1, ops.name)))
+    assert_allclose(found, attend(REFERENCE), atol=3e-5, equal_nan=False)
+
+
 def test_a_ring_must_hold_all_that_a_block_sees(ops):
     x, ring = np.zeros((9, 10), np.float32), np.zeros((1, ops.page_bytes(1, 10)), np.uint8)
     for slot, window in (0, 57), (1, 56):

@@ -45,6 +45,17 @@ def test_six_experts(ops):
     assert shared_rounds(ops) == [6 * THREADS, 6 * THREADS]
 
 
+def test_attention_at_depth_fills_every_thread_and_keeps_few_results_at_once(ops):
+    spans, rows, result_bytes = 256, 3, 48 * (128 + 16) * 4  # a result has three rows' 16 queries of one KV head
+    q, kv = np.ones((rows, 4096), "f"), np.ones((rows, 256), "f")
+    cache = np.zeros((1, ops.page_bytes(2, 128)), "B")
+    ops.attention(q, kv, kv, 128, cache, ops.batch([Segment(rows, 256 * spans - rows, 0, [0] * 4 * spans)]))
+    waves = shared_rounds(ops)
+    assert sum(waves) == 2 * spans
+    assert min(waves[:-1]) >= 4 * THREADS
+    assert max(waves) * result_bytes <= 4 << 20
+
+
 def test_the_convolution_and_the_scan(ops):
     batch, row = ops.batch([Segment(1, 0, 0, [0])]), np.ones((1, 6144), "f")
     ops.conv(row, np.ones((4, 6144), "f"), row[0], np.zeros((1, 4 * 3 * 6144), "B"), batch)
