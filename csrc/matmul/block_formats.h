@@ -45,7 +45,7 @@ LEYDEN_INLINE void add_fifth_bits(U bits, U* codes) {
 struct Q4_0 : BlockFormat<Q4_0, 32, 18, BlockDot<4, 8, Scales::kOne>> {
   template <int Unit>
   static LEYDEN_INLINE void unpack(const uint8_t* data, W& w) {
-    w.scales[0] = from_f16(load_words<Unit>(data, start));
+    w.scales[0] = load_halves<Unit>(data, start);
     load_nibbles<Unit>(data + 2, start, w.codes);
   }
 };

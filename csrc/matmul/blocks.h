@@ -47,6 +47,8 @@ struct Window {
   static constexpr int at(int lane) { return At{}(block_in(Unit, 4 * Group + lane)); }
   static constexpr int kBegin = at(0), kSize = at(3) + 4 * Words - kBegin;
   static constexpr bool kFits = kSize >= 64 && kSize <= 128 && (at(1) - kBegin) % 4 == 0;  // two vectors of 16 words
+  // Otherwise the odd blocks' window starts within a word, and a Zen 5 is slow to load such vectors from memory.
+  static constexpr bool kPays = kFits && At{}(1) % 4 == 0;
 
   // Four words of each record from word First on, word by word.
   template <int First, size_t... Lane>
@@ -78,7 +80,7 @@ LEYDEN_INLINE void load_records(const uint8_t* data, const At& at, U* words) {
   constexpr auto lanes = std::make_index_sequence<kLanes>();
   if constexpr (At{}(0) == At{}(2) && At{}(4) == At{}(6)) {  // pairs of lanes share a record
     deal_to_pairs(load_shared<Unit>(data + 4 * First, at, 0), load_shared<Unit>(data + 4 * First, at, 2), words);
-  } else if constexpr (kLanes == 16 && Window<Unit, At, Words, 0>::kFits) {  // half the instructions, with whole vectors
+  } else if constexpr (kLanes == 16 && Window<Unit, At, Words, 0>::kPays) {  // half the instructions, with whole vectors
     const U a = Window<Unit, At, Words, 0>::template gather<First>(data, lanes);
     const U c = Window<Unit, At, Words, 2>::template gather<First>(data, lanes);
     if constexpr (At{}(0) == At{}(1)) {
@@ -116,6 +118,25 @@ LEYDEN_INLINE U load_words(const uint8_t* data, const At& at) {
   U words[4];
   load_records<Unit>(data, at, words);
   return words[0];
+}
+
+// The word that holds byte at(block), for the lanes of eight blocks that lie within two vectors; and then once more.
+template <class At, size_t... Lane>
+LEYDEN_INLINE U pick_words_of_eight(const uint8_t* data, std::index_sequence<Lane...>) {
+  return __builtin_shufflevector((U)load(data), (U)load(data + sizeof(U)), (At{}(block_in(0, Lane % 8)) / 4)...);
+}
+
+// Each lane gets the half-precision number at at(block).
+template <int Unit, class At>
+LEYDEN_INLINE F load_halves(const uint8_t* data, const At& at) {
+  if constexpr (kLanes == 16 && At{}(8) % 4 == 0 && At{}(7) + 2 <= 128 && At{}(8) >= 128) {  // a quarter of the loads
+    constexpr auto lanes = std::make_index_sequence<kLanes>();
+    const U first = pick_words_of_eight<At>(data, lanes), second = pick_words_of_eight<At>(data + At{}(8), lanes);
+    const U shift = by_block<Unit>([](int block) { return At{}(block) % 4 * 8; });
+    return from_f16(mix_groups<0, 1, 4, 5>(first, second, lanes) >> shift);
+  } else {
+    return from_f16(load_words<Unit>(data, at));
+  }
 }
 
 struct BlockInputs {

@@ -15,7 +15,7 @@ LEYDEN_INLINE void look_up_iq4(U* codes) {
 struct IQ4_NL : BlockFormat<IQ4_NL, 32, 18, Q8_0::Dot> {
   template <int Unit>
   static LEYDEN_INLINE void unpack(const uint8_t* data, W& w) {
-    w.scales[0] = from_f16(load_words<Unit>(data, start));
+    w.scales[0] = load_halves<Unit>(data, start);
     load_nibbles<Unit>(data + 2, start, w.codes);
     look_up_iq4(w.codes);
   }

@@ -78,12 +78,38 @@ void stream_blocks(const Band& band, const Token* tokens, auto count) {
   }
 }
 
+// One token and one stream, whose sums stay in a register.
+template <class Fmt>
+void stream_blocks_for_one(const Band& band, const Token token) {
+  using Dot = typename Fmt::Dot;
+  const auto* x = reinterpret_cast<const typename Dot::X*>(token.x);
+  const int64_t each = run_steps<Dot>(band.steps);
+  // A row's last step may be mostly padding. Reads are announced at an even pace, and so never run back at a new row.
+  const int64_t pace = band.row_bytes / band.steps;
+  for (int64_t row = 0; row < band.rows; ++row) {
+    const MappedRow<Fmt> weights(band, row);
+    for (int64_t from = 0; from < band.steps; from += each) {
+      F sums = {};
+      for (int64_t step = from; step < std::min(band.steps, from + each); ++step) {
+        LEYDEN_UNROLL for (int at = 0; at < Fmt::kBytes; at += 64)
+          prefetch(weights.data, step * pace + at + kLonePrefetchBytes);
+        typename Dot::W w[Dot::kUnits];
+        weights.decode(step, w);
+        LEYDEN_UNROLL for (int u = 0; u < Dot::kUnits; ++u) Dot::add_one(w[u], x[step * Dot::kUnits + u], sums);
+      }
+      token.put(band.first + row, from == 0, sum_lanes(Dot::close(sums, nullptr, F{})) * band.factor<Fmt>(0));
+    }
+  }
+}
+
 // With no loop over tokens, a vector of weights is used as soon as it is unpacked, which is about a sixth faster.
 template <class Fmt>
   requires kInBlocks<typename Fmt::Dot>
 void multiply_direct(const Band& band, const Token* tokens, int64_t count) {
-  if constexpr (kIsTuned)
+  if constexpr (kIsTuned) {
+    if (count == 1 && prefers_one_stream()) return stream_blocks_for_one<Fmt>(band, *tokens);
     if (count == 1) return stream_blocks<Fmt>(band, tokens, std::integral_constant<int64_t, 1>());
+  }
   stream_blocks<Fmt>(band, tokens, count);
 }
 

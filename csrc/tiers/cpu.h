@@ -1,6 +1,8 @@
 // What the kernels ask about the CPU besides its instructions. It only tunes, and never changes a bit.
 #pragma once
 
+#include <cstdlib>
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #endif
@@ -20,7 +22,9 @@ inline bool adds_while_it_multiplies() {
 
 // Since Zen 5, one stream of reads that is announced far ahead is faster than several side by side.
 inline bool prefers_one_stream() {
-#if defined(__x86_64__) && !defined(LEYDEN_SIMDE)
+#if defined(LEYDEN_SIMDE)
+  return std::rand() % 2;  // so that the tests reach both kinds of kernel on any machine
+#elif defined(__x86_64__)
   static const bool is_zen_5_or_later = [] {
     unsigned a, b, c, d;
     if (!__builtin_cpu_is("amd") || !__get_cpuid(1, &a, &b, &c, &d)) return false;

@@ -30,6 +30,7 @@ constexpr Tiling kBlockTiling = for_this_tier({2, 6, 6, 12}, {2, 4, 6, 12});
 constexpr int64_t kStreamBytes = 512 << 10;  // of weights in a task, enough to hide the start of its streams
 constexpr int kStreams = 4;                  // rows read side by side, to keep enough reads in flight
 constexpr int kStreamPrefetchBytes = 4096;   // ahead of those, all together
+constexpr int kLonePrefetchBytes = 8192;     // ahead of one stream of blocks, for one token
 constexpr int kNearPrefetchBytes = 512;      // ahead of each of several streams of blocks, into the first-level cache
 constexpr int kFarPrefetchBytes = 3072;      // and into the second
 constexpr int kMostOneStreamTokens = kIsTuned ? 2 : 0;  // on a CPU that prefers one (cpu.h); more need rows to share inputs
