@@ -4,11 +4,31 @@
 #include "matmul/band.h"
 #include "matmul/blocks.h"
 
+inline int64_t prefetch_bytes() { return prefers_one_stream() ? kLongPrefetchBytes : kStreamPrefetchBytes; }
+
+// Folds one step of R rows into their sums.
+template <class Fmt, int R, int T>
+LEYDEN_INLINE void add_step(const MappedRow<Fmt>* rows, int64_t step, int64_t ahead, const uint8_t* const* x,
+                            typename Fmt::Dot::Sums (&sums)[R][T]) {
+  using Dot = typename Fmt::Dot;
+  typename Dot::W by_unit[Dot::kUnits][R];
+  LEYDEN_UNROLL for (int r = 0; r < R; ++r) {
+    typename Dot::W units[Dot::kUnits];
+    rows[r].fetch_ahead(step, ahead);
+    rows[r].decode(step, units);
+    LEYDEN_UNROLL for (int u = 0; u < Dot::kUnits; ++u) by_unit[u][r] = units[u];
+  }
+  LEYDEN_UNROLL for (int u = 0; u < Dot::kUnits; ++u)
+    Dot::add(by_unit[u], WholeUnit<Dot>{x, step * Dot::kUnits + u}, sums);
+}
+
 // Rows [begin, end) of the band, a multiple of R, as R long streams: on most CPUs one alone keeps too few reads in flight.
 template <class Fmt, int R, int T>
 void stream_rows(const Band& band, int64_t begin, int64_t end, const Token* tokens) {
   using Dot = typename Fmt::Dot;
   const int64_t gap = (end - begin) / R, each = run_steps<Dot>(band.steps), slab = slab_steps<Dot>(band.steps);
+  constexpr int kTogether = std::min(R, Dot::kTiling.rows_together);
+  const int64_t ahead = prefetch_bytes() / R;
   const uint8_t* x[T];
   LEYDEN_UNROLL for (int t = 0; t < T; ++t) x[t] = tokens[t].x;
   for (int64_t row = begin; row < begin + gap; ++row) {
@@ -20,18 +40,12 @@ void stream_rows(const Band& band, int64_t begin, int64_t end, const Token* toke
     for (int64_t from = 0, step = 0, run = 0; from < band.steps; from += slab) {
       F totals[R][T] = {};
       for (; step < std::min(band.steps, from + slab); ++run) {
-        typename Dot::Sums sums[R][1][T] = {};
+        typename Dot::Sums sums[R / kTogether][kTogether][T] = {};
         for (const int64_t stop = std::min(band.steps, step + each); step < stop; ++step)
-          LEYDEN_UNROLL for (int r = 0; r < R; ++r) {
-            typename Dot::W w[Dot::kUnits];
-            rows[r].fetch_ahead(step, kStreamPrefetchBytes / R);
-            rows[r].decode(step, w);
-            LEYDEN_UNROLL for (int u = 0; u < Dot::kUnits; ++u)
-              Dot::add(w + u, WholeUnit<Dot>{x, step * Dot::kUnits + u}, sums[r]);
-          }
+          LEYDEN_UNROLL for (int r = 0; r < R; r += kTogether) add_step(rows + r, step, ahead, x, sums[r / kTogether]);
         LEYDEN_UNROLL for (int r = 0; r < R; ++r)
           LEYDEN_UNROLL for (int t = 0; t < T; ++t)
-            totals[r][t] = Dot::close(sums[r][0][t], tokens[t].scales + run, totals[r][t]);
+            totals[r][t] = Dot::close(sums[r / kTogether][r % kTogether][t], tokens[t].scales + run, totals[r][t]);
       }
       LEYDEN_UNROLL for (int r = 0; r < R; ++r)
         LEYDEN_UNROLL for (int t = 0; t < T; ++t) {
@@ -48,7 +62,7 @@ template <class Fmt>
 void stream_blocks(const Band& band, const Token* tokens, auto count) {
   using Dot = typename Fmt::Dot;
   const bool alone = prefers_one_stream();
-  const int64_t most_streams = alone ? 1 : kStreams, near = alone ? kStreamPrefetchBytes : kNearPrefetchBytes;
+  const int64_t most_streams = alone ? 1 : kStreams, near = alone ? kLongPrefetchBytes : kNearPrefetchBytes;
   const int64_t gap = ceil_div(band.rows, most_streams), each = run_steps<Dot>(band.steps), apart = gap * band.row_bytes;
   F sums[kStreams * Dot::kTiling.direct_tokens];
   for (int64_t i = 0; i < kStreams * count; ++i) sums[i] = F{};
@@ -92,7 +106,7 @@ void stream_blocks_for_one(const Band& band, const Token token) {
       F sums = {};
       for (int64_t step = from; step < std::min(band.steps, from + each); ++step) {
         LEYDEN_UNROLL for (int at = 0; at < Fmt::kBytes; at += 64)
-          prefetch(weights.data, step * pace + at + kLonePrefetchBytes);
+          prefetch(weights.data, step * pace + at + kLongPrefetchBytes);
         typename Dot::W w[Dot::kUnits];
         weights.decode(step, w);
         LEYDEN_UNROLL for (int u = 0; u < Dot::kUnits; ++u) Dot::add_one(w[u], x[step * Dot::kUnits + u], sums);
@@ -113,15 +127,21 @@ void multiply_direct(const Band& band, const Token* tokens, int64_t count) {
   stream_blocks<Fmt>(band, tokens, count);
 }
 
+// The whole band, as R streams and then the rows that are left over.
+template <class Fmt, int R, int T>
+void stream_band(const Band& band, const Token* tokens) {
+  const int64_t whole = band.rows / R * R;
+  stream_rows<Fmt, R, T>(band, 0, whole, tokens);
+  if constexpr (R > 1)
+    for (int t = 0; t < T && whole < band.rows; ++t) stream_rows<Fmt, 1, 1>(band, whole, band.rows, tokens + t);
+}
+
 template <class Fmt>
 void multiply_direct(const Band& band, const Token* tokens, int64_t count) {
-  with_constant<Fmt::Dot::kTiling.direct_tokens>(count, [&]<int T>() {
-    if constexpr (T <= kMostOneStreamTokens)
-      if (prefers_one_stream()) return stream_rows<Fmt, 1, T>(band, 0, band.rows, tokens);
-    constexpr int R = streams_for(T);
-    const int64_t whole = band.rows / R * R;
-    stream_rows<Fmt, R, T>(band, 0, whole, tokens);
-    if constexpr (R > 1)
-      for (int t = 0; t < T && whole < band.rows; ++t) stream_rows<Fmt, 1, 1>(band, whole, band.rows, tokens + t);
+  static constexpr Tiling kTiling = Fmt::Dot::kTiling;
+  with_constant<kTiling.direct_tokens>(count, [&]<int T>() {
+    if constexpr (T <= kMostFewStreamTokens)
+      if (prefers_one_stream()) return stream_band<Fmt, std::min(T, kTiling.rows_together), T>(band, tokens);
+    stream_band<Fmt, kTiling.streams_for(T), T>(band, tokens);
   });
 }

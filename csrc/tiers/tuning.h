@@ -8,11 +8,20 @@ constexpr int64_t kLeastConvChannels = 64, kMostConvChannels = 1024;  // in a ta
 
 constexpr int kScanTokens = kRegisters / 16;  // that share one pass over a strip of state
 
+constexpr int kStreams = 4;  // rows of weights read side by side, to keep enough reads in flight
+
 // Matrix products, for each arithmetic: a tile's sums should just fill the registers.
 struct Tiling {
-  int vectors, tokens;  // of a panel's tile. Each vector is kLanes rows
-  int direct_tokens;    // that share one pass over weights as they stream; their inputs should fit the first cache
-  int most_direct;      // tokens, before a panel pays
+  int vectors, tokens;    // of a panel's tile. Each vector is kLanes rows
+  int direct_tokens;      // that share one pass over weights as they stream; their inputs should fit the first cache
+  int most_direct;        // tokens, before a panel pays
+  int rows_together = 1;  // streams that share each load of an input
+  int most_for_all_streams = kRegisters == 32 ? 4 : 1;  // tokens. With more, the registers hold the sums of fewer rows
+
+  constexpr int streams_for(int tokens) const {
+    if (tokens <= most_for_all_streams) return kStreams;
+    return tokens <= kRegisters / 4 ? 2 : 1;
+  }
 };
 
 // The portable tier spends its time in the dot products themselves, so more kernels would only take longer to compile.
@@ -23,23 +32,16 @@ constexpr Tiling for_this_tier(Tiling in_32_registers, Tiling in_16) {
   return kRegisters == 32 ? in_32_registers : in_16;
 }
 constexpr Tiling kFloatTiling = for_this_tier({4, 6, 4, 8}, {2, 6, 4, 8});
-constexpr Tiling kShortTiling = for_this_tier({4, 6, 8, 12}, {2, kWideSums ? 6 : 5, 6, 16});
-constexpr Tiling kByteTiling = for_this_tier({2, 6, 8, 16}, {2, 3, 6, 16});
+constexpr Tiling kShortTiling = for_this_tier({4, 6, 8, 12, 2}, {2, kWideSums ? 6 : 5, 6, 16});
+constexpr Tiling kByteTiling = for_this_tier({2, 6, 8, 16, 2, 2}, {2, 3, 6, 16});
 constexpr Tiling kBlockTiling = for_this_tier({2, 6, 6, 12}, {2, 4, 6, 12});
 
 constexpr int64_t kStreamBytes = 512 << 10;  // of weights in a task, enough to hide the start of its streams
-constexpr int kStreams = 4;                  // rows read side by side, to keep enough reads in flight
-constexpr int kStreamPrefetchBytes = 4096;   // ahead of those, all together
-constexpr int kLonePrefetchBytes = 8192;     // ahead of one stream of blocks, for one token
+constexpr int kStreamPrefetchBytes = 4096;   // ahead of the streams, all together
+constexpr int kLongPrefetchBytes = 8192;     // the same on a CPU that prefers one stream (cpu.h)
 constexpr int kNearPrefetchBytes = 512;      // ahead of each of several streams of blocks, into the first-level cache
 constexpr int kFarPrefetchBytes = 3072;      // and into the second
-constexpr int kMostOneStreamTokens = kIsTuned ? 2 : 0;  // on a CPU that prefers one (cpu.h); more need rows to share inputs
-
-// With more tokens, the registers hold the sums of fewer rows.
-constexpr int streams_for(int tokens) {
-  if (tokens <= (kRegisters == 32 ? 4 : 1)) return kStreams;
-  return tokens <= kRegisters / 4 ? 2 : 1;
-}
+constexpr int kMostFewStreamTokens = kIsTuned ? 2 : 0;  // for which such a CPU reads as few streams as it can
 
 constexpr int64_t kPanelBytes = 256 << 10;   // stays in a core's second-level cache
 constexpr int64_t kLeastPanelTokens = 96;    // in a task, where a matrix has too few rows to give each thread some
