@@ -27,7 +27,7 @@ template <class Fmt, int R, int T>
 void stream_rows(const Band& band, int64_t begin, int64_t end, const Token* tokens) {
   using Dot = typename Fmt::Dot;
   const int64_t gap = (end - begin) / R, each = run_steps<Dot>(band.steps), slab = slab_steps<Dot>(band.steps);
-  constexpr int kTogether = std::min(R, Dot::kTiling.rows_together);
+  constexpr int kTogether = R > 1 && T <= Dot::kTiling.most_for_pairs ? 2 : 1;
   const int64_t ahead = prefetch_bytes() / R;
   const uint8_t* x[T];
   LEYDEN_UNROLL for (int t = 0; t < T; ++t) x[t] = tokens[t].x;
@@ -141,7 +141,7 @@ void multiply_direct(const Band& band, const Token* tokens, int64_t count) {
   static constexpr Tiling kTiling = Fmt::Dot::kTiling;
   with_constant<kTiling.direct_tokens>(count, [&]<int T>() {
     if constexpr (T <= kMostFewStreamTokens)
-      if (prefers_one_stream()) return stream_band<Fmt, std::min(T, kTiling.rows_together), T>(band, tokens);
+      if (prefers_one_stream()) return stream_band<Fmt, few_streams_for(T), T>(band, tokens);
     stream_band<Fmt, kTiling.streams_for(T), T>(band, tokens);
   });
 }

@@ -12,10 +12,10 @@ constexpr int kStreams = 4;  // rows of weights read side by side, to keep enoug
 
 // Matrix products, for each arithmetic: a tile's sums should just fill the registers.
 struct Tiling {
-  int vectors, tokens;    // of a panel's tile. Each vector is kLanes rows
-  int direct_tokens;      // that share one pass over weights as they stream; their inputs should fit the first cache
-  int most_direct;        // tokens, before a panel pays
-  int rows_together = 1;  // streams that share each load of an input
+  int vectors, tokens;     // of a panel's tile. Each vector is kLanes rows
+  int direct_tokens;       // that share one pass over weights as they stream; their inputs should fit the first cache
+  int most_direct;         // tokens, before a panel pays
+  int most_for_pairs = 0;  // tokens, for which two streams share each load of an input
   int most_for_all_streams = kRegisters == 32 ? 4 : 1;  // tokens. With more, the registers hold the sums of fewer rows
 
   constexpr int streams_for(int tokens) const {
@@ -31,9 +31,9 @@ constexpr Tiling for_this_tier(Tiling in_32_registers, Tiling in_16) {
   if (!kIsTuned) return {2, 2, 4, 4};
   return kRegisters == 32 ? in_32_registers : in_16;
 }
-constexpr Tiling kFloatTiling = for_this_tier({4, 6, 4, 8}, {2, 6, 4, 8});
-constexpr Tiling kShortTiling = for_this_tier({4, 6, 8, 12, 2}, {2, kWideSums ? 6 : 5, 6, 16});
-constexpr Tiling kByteTiling = for_this_tier({2, 6, 8, 16, 2, 2}, {2, 3, 6, 16});
+constexpr Tiling kFloatTiling = for_this_tier({4, 6, 4, 8, 2}, {2, 6, 4, 8});
+constexpr Tiling kShortTiling = for_this_tier({4, 6, 8, 12, 8}, {2, kWideSums ? 6 : 5, 6, 16});
+constexpr Tiling kByteTiling = for_this_tier({2, 6, 8, 16, 8, 2}, {2, 3, 6, 16});
 constexpr Tiling kBlockTiling = for_this_tier({2, 6, 6, 12}, {2, 4, 6, 12});
 
 constexpr int64_t kStreamBytes = 512 << 10;  // of weights in a task, enough to hide the start of its streams
@@ -42,6 +42,7 @@ constexpr int kLongPrefetchBytes = 8192;     // the same on a CPU that prefers o
 constexpr int kNearPrefetchBytes = 512;      // ahead of each of several streams of blocks, into the first-level cache
 constexpr int kFarPrefetchBytes = 3072;      // and into the second
 constexpr int kMostFewStreamTokens = kIsTuned ? 2 : 0;  // for which such a CPU reads as few streams as it can
+constexpr int few_streams_for(int tokens) { return kRegisters == 32 ? tokens : 1; }
 
 constexpr int64_t kPanelBytes = 256 << 10;   // stays in a core's second-level cache
 constexpr int64_t kLeastPanelTokens = 96;    // in a task, where a matrix has too few rows to give each thread some
