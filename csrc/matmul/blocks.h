@@ -47,7 +47,7 @@ struct Window {
   static constexpr int at(int lane) { return At{}(block_in(Unit, 4 * Group + lane)); }
   static constexpr int kBegin = at(0), kSize = at(3) + 4 * Words - kBegin;
   static constexpr bool kFits = kSize >= 64 && kSize <= 128 && (at(1) - kBegin) % 4 == 0;  // two vectors of 16 words
-  // Otherwise the odd blocks' window starts within a word, and a Zen 5 is slow to load such vectors from memory.
+  // Where a block is not whole words, windows start within a word, and a Zen 5 is slow to load those from memory.
   static constexpr bool kPays = kFits && At{}(1) % 4 == 0;
 
   // Four words of each record from word First on, word by word.
@@ -120,7 +120,7 @@ LEYDEN_INLINE U load_words(const uint8_t* data, const At& at) {
   return words[0];
 }
 
-// The word that holds byte at(block), for the lanes of eight blocks that lie within two vectors; and then once more.
+// Each of the first eight lanes gets the word that holds byte at(block), out of two vectors. The other lanes repeat them.
 template <class At, size_t... Lane>
 LEYDEN_INLINE U pick_words_of_eight(const uint8_t* data, std::index_sequence<Lane...>) {
   return __builtin_shufflevector((U)load(data), (U)load(data + sizeof(U)), (At{}(block_in(0, Lane % 8)) / 4)...);
@@ -129,9 +129,11 @@ LEYDEN_INLINE U pick_words_of_eight(const uint8_t* data, std::index_sequence<Lan
 // Each lane gets the half-precision number at at(block).
 template <int Unit, class At>
 LEYDEN_INLINE F load_halves(const uint8_t* data, const At& at) {
-  if constexpr (kLanes == 16 && At{}(8) % 4 == 0 && At{}(7) + 2 <= 128 && At{}(8) >= 128) {  // a quarter of the loads
+  constexpr int kEightBlocks = At{}(8), kTwoVectors = 2 * sizeof(U);
+  constexpr bool kHoldsAllEight = At{}(7) + 2 <= kTwoVectors, kStaysInTheStep = kTwoVectors <= kEightBlocks;
+  if constexpr (kLanes == 16 && kEightBlocks % 4 == 0 && kHoldsAllEight && kStaysInTheStep) {  // a quarter of the loads
     constexpr auto lanes = std::make_index_sequence<kLanes>();
-    const U first = pick_words_of_eight<At>(data, lanes), second = pick_words_of_eight<At>(data + At{}(8), lanes);
+    const U first = pick_words_of_eight<At>(data, lanes), second = pick_words_of_eight<At>(data + kEightBlocks, lanes);
     const U shift = by_block<Unit>([](int block) { return At{}(block) % 4 * 8; });
     return from_f16(mix_groups<0, 1, 4, 5>(first, second, lanes) >> shift);
   } else {
